@@ -1,0 +1,1 @@
+"""Typed settings, from YAML, dotted overrides or Python. Nothing here imports torch."""

@@ -1,0 +1,194 @@
+"""Every setting, with its type, default and meaning.
+
+`task`, `model`, `data`, `optim` and `train` are the recipe: they fix what is learned. `layout`, `cluster` and `run`
+say how and where, and may change between restarts.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+RECIPE_SECTIONS = ("task", "model", "data", "optim", "train")
+
+Precision = Literal["fp32", "tf32", "bf16", "fp16", "fp64"]
+Style = Literal["megatron-bert", "bert", "gpt2", "llama"]
+Norm = Literal["layernorm", "rmsnorm"]
+NormPlacement = Literal["pre", "post"]
+Activation = Literal["gelu", "gelu_tanh", "relu", "swiglu", "geglu", "reglu"]
+Positions = Literal["learned", "rotary"]
+Recompute = Literal["none", "selective", "full"]
+
+
+def setting(default: Any, doc: str, **bounds: float) -> Any:
+    """Declare a key. `bounds` (`at_least`, `above`, `at_most`, `below`) apply to every number in its value."""
+    return field(default=default, metadata={"doc": doc, "bounds": bounds})
+
+
+@dataclass(frozen=True, kw_only=True)
+class BertTask:
+    """Masked language modelling."""
+
+    kind: Literal["bert"] = setting("bert", "The objective.")
+    sentence_task: Literal["order", "next", "none"] = setting(
+        "order", "The second objective: were the halves swapped, is the second from another document, or none."
+    )
+    mask_prob: float = setting(0.15, "Share of tokens to predict.", above=0, below=1)
+    max_predictions: int | None = setting(None, "Most tokens predicted in a sample.", at_least=1)
+    max_ngram: int = setting(3, "Most words masked in a row; n words are chosen in proportion to 1/n.", at_least=1)
+    whole_word: bool = setting(True, "Mask all pieces of a word together.")
+    short_seq_prob: float = setting(0.1, "Share of samples cut to a random shorter length.", at_least=0, at_most=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GptTask:
+    """Next-token prediction."""
+
+    kind: Literal["gpt"] = setting("gpt", "The objective.")
+    reset_positions: bool = setting(False, "Restart positions after each end-of-document token.")
+    reset_attention: bool = setting(False, "Allow no attention across an end-of-document token.")
+    eod_mask_loss: bool = setting(False, "Count no loss where the input is an end-of-document token.")
+
+
+TaskConfig = BertTask | GptTask
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    """The network. A key left at null takes its value from `style`."""
+
+    style: Style | None = setting(None, "Preset for the keys below: megatron-bert for task bert, gpt2 for task gpt.")
+    num_layers: int | None = setting(None, "Transformer blocks (4).", at_least=1)
+    hidden_size: int | None = setting(None, "Width of the residual stream (256).", at_least=1)
+    num_heads: int | None = setting(None, "Attention heads (4).", at_least=1)
+    num_kv_heads: int | None = setting(None, "Key and value heads (num_heads); fewer is grouped-query.", at_least=1)
+    head_size: int | None = setting(None, "Width of a head (hidden_size / num_heads).", at_least=1)
+    ffn_size: int | None = setting(None, "Width of the MLP (4 x hidden_size; about 8/3 x if gated).", at_least=1)
+    vocab_size: int | None = setting(None, "Rows of the embedding (the tokenizer's size).", at_least=1)
+    max_positions: int | None = setting(None, "Rows of the learned position table (data.seq_len).", at_least=1)
+    dropout: float | None = setting(None, "Dropout on embeddings and residual branches (0.1).", at_least=0, below=1)
+    attention_dropout: float | None = setting(None, "Dropout on attention weights (0.1).", at_least=0, below=1)
+    attention_kernel: Literal["auto", "keyed", "fused"] = setting(
+        "auto", "keyed draws the same attention dropout on any layout; fused is faster on a GPU, where auto picks it."
+    )
+    norm: Norm | None = setting(None, "Kind of normalisation.")
+    norm_placement: NormPlacement | None = setting(None, "Normalise before each branch, or after each sum.")
+    norm_eps: float | None = setting(None, "Added to the variance.", above=0)
+    embedding_norm: bool | None = setting(None, "Normalise the embeddings.")
+    activation: Activation | None = setting(None, "The MLP's function; those ending in glu are gated.")
+    positions: Positions | None = setting(None, "How positions are encoded.")
+    rotary_base: float | None = setting(None, "Base of the rotary frequencies (10000).", above=1)
+    bias: bool | None = setting(None, "Give the blocks' linear layers a bias.")
+    tied_head: bool | None = setting(None, "Use the embedding matrix as the output matrix.")
+    init_std: float | None = setting(None, "Deviation of the initial weights (0.02).", above=0)
+    scaled_init: bool | None = setting(None, "Divide it by sqrt(2 x num_layers) for each branch's last matrix.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig:
+    """The corpus."""
+
+    paths: tuple[str, ...] = setting((), "Shard prefixes: each names a .bin and an .idx file. Required.")
+    weights: tuple[float, ...] | None = setting(None, "Each path's share of samples (by size if null).", at_least=0)
+    tokenizer: str | None = setting(
+        None, "A Hugging Face name, a folder or a vocabulary file. Shards made by `raymega prepare` need none."
+    )
+    merges: str | None = setting(None, "GPT-2's merges file, if it does not lie beside the vocabulary.")
+    lowercase: bool | None = setting(None, "Whether a WordPiece vocabulary file is uncased (read from its entries).")
+    seq_len: int = setting(128, "Most tokens in a sample.", at_least=1, at_most=2**20)
+    split: str = setting("949,50,1", "Shares of each path for training, validation and test, in stored order.")
+    eval_paths: tuple[str, ...] | None = setting(None, "Validation data. With it, all of `paths` is trained on.")
+    shuffle_block: int = setting(
+        1, "Shuffle runs of this many neighbouring samples as one, to spare a network file system.", at_least=1
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossScaleConfig:
+    """Dynamic loss scaling, used when train.precision is fp16."""
+
+    initial: float = setting(2.0**16, "The first scale.", above=0)
+    minimum: float = setting(1.0, "The lowest scale.", above=0)
+    window: int = setting(1000, "Clean steps in a row after which the scale doubles.", at_least=1)
+    hysteresis: int = setting(2, "The overflow, counted from the last doubling, that starts the halving.", at_least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimConfig:
+    """The optimizer and its schedule."""
+
+    kind: Literal["adamw"] = setting("adamw", "The optimizer.")
+    lr: float = setting(1e-3, "Peak learning rate.", at_least=0)
+    min_lr: float = setting(0.0, "Rate at the end of the decay.", at_least=0)
+    schedule: Literal["constant", "linear", "cosine", "inverse_sqrt", "wsd"] = setting(
+        "linear", "Shape of the rate after warm-up."
+    )
+    warmup_steps: float = setting(20, "Length of the linear warm-up; it may be fractional.", at_least=0)
+    warmup_init_lr: float = setting(0.0, "Rate of the first step.", at_least=0)
+    decay_steps: float | None = setting(None, "Step at which the decay ends (the length of the run).", above=0)
+    wsd_decay_steps: float | None = setting(None, "For wsd: length of the final decay.", above=0)
+    wsd_style: Literal["exponential", "linear", "cosine", "minus_sqrt"] = setting(
+        "exponential", "For wsd: shape of the final decay."
+    )
+    betas: tuple[float, float] = setting((0.9, 0.999), "Decay rates of the two moments.", at_least=0, below=1)
+    eps: float = setting(1e-8, "Added to the root of the second moment.", above=0)
+    weight_decay: float = setting(0.01, "Decoupled decay, of all but biases and norm gains.", at_least=0)
+    clip_grad: float = setting(1.0, "Limit on the global gradient norm; 0 for none.", at_least=0)
+    loss_scale: LossScaleConfig = field(default_factory=LossScaleConfig)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig:
+    """The length and arithmetic of the run."""
+
+    steps: int | None = setting(None, "Optimizer steps (200, unless epochs is set).", at_least=1)
+    epochs: float | None = setting(None, "Passes over the data. With steps as well, the shorter holds.", above=0)
+    global_batch: int = setting(32, "Samples in a step, on any number of workers.", at_least=1, at_most=2**24)
+    precision: Precision = setting("fp32", "Type of the activations. Weights are kept in fp32 (fp64 for fp64).")
+    seed: int = setting(1234, "Fixes the weights, the data order, the masks and dropout.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayoutConfig:
+    """How a step is spread over workers."""
+
+    tensor: int = setting(1, "Workers that share each layer.", at_least=1)
+    pipeline: int = setting(1, "Pipeline stages. Only 1 is supported.", at_least=1, at_most=1)
+    micro_batch: int | Literal["auto"] = setting("auto", "Most samples that a worker holds at once.", at_least=1)
+    recompute: Recompute = setting("none", "Redo attention (selective) or whole blocks (full) to save memory.")
+    compile: bool | Literal["auto"] = setting("auto", "Compile each block; auto does so on a GPU.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterConfig:
+    """The workers."""
+
+    workers: int | Literal["auto"] = setting("auto", "Workers: auto is every GPU, or one model replica.", at_least=1)
+    threads_per_worker: int | Literal["auto"] = setting("auto", "CPU threads; auto shares the cores.", at_least=1)
+    device: Literal["auto", "cpu", "cuda"] = setting("auto", "auto is cuda where the cluster has GPUs.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig:
+    """What is kept, and where."""
+
+    dir: str = setting("runs/default", "The run folder.")
+    checkpoint_every: int = setting(100, "Steps between checkpoints; 0 saves only at the end.", at_least=0)
+    eval_every: int = setting(100, "Steps between evaluations; 0 evaluates only at the end.", at_least=0)
+    eval_samples: int = setting(256, "Most validation samples to score: always the same ones.", at_least=1)
+    log_every: int = setting(10, "Steps between progress lines when the output is not a terminal.", at_least=1)
+    stop_at_step: int | None = setting(None, "Save and stop after this step, leaving the schedule alone.", at_least=1)
+    mlflow: bool = setting(True, "Mirror the run to MLflow.")
+    experiment: str = setting("raymega", "The MLflow experiment.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """A whole job."""
+
+    task: TaskConfig = field(default_factory=BertTask)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    layout: LayoutConfig = field(default_factory=LayoutConfig)
+    cluster: ClusterConfig = field(default_factory=ClusterConfig)
+    run: RunConfig = field(default_factory=RunConfig)

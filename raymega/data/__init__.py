@@ -1,0 +1,1 @@
+"""Shards, tokenizers and the stateless choice of samples. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""The training step and loop of one rank. Nothing here knows about Ray."""

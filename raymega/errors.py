@@ -1,0 +1,25 @@
+"""The exception family. The command line exits with status 2 on a `UserError` and 1 on any other."""
+
+
+class RaymegaError(Exception):
+    """Base of every error that raymega raises on purpose. Its message is complete without a traceback."""
+
+
+class UserError(RaymegaError, ValueError):
+    """A mistake that the user can correct. The message names the place and the remedy."""
+
+
+class ConfigError(UserError):
+    """A setting is unknown, malformed, or at odds with another."""
+
+
+class DataError(UserError):
+    """A corpus or tokenizer is missing, damaged or unsuitable."""
+
+
+class CheckpointError(UserError):
+    """A run folder or checkpoint cannot be used as asked."""
+
+
+class TrainingError(RaymegaError):
+    """Training started and cannot go on."""

@@ -1,0 +1,1 @@
+"""One transformer, on packed tokens, split over a tensor group."""

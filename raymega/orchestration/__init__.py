@@ -1,0 +1,1 @@
+"""Launching work: on Ray, or under torchrun."""

@@ -1,0 +1,1 @@
+"""Objectives: what a sample is, and how it is scored."""

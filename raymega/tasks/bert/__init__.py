@@ -1,0 +1,1 @@
+"""Masked language modelling, with an optional sentence-pair objective."""

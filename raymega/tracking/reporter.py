@@ -1,0 +1,20 @@
+"""What every mirror of a run's record implements."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, Protocol
+
+Record = Mapping[str, Any]
+# stopped: at run.stop_at_step. interrupted: by a signal, after saving.
+Status = Literal["finished", "stopped", "interrupted", "failed"]
+
+
+class Reporter(Protocol):
+    """Receives each line of the record as it is written. No method may block for long, or raise."""
+
+    def metrics(self, record: Record) -> None:
+        """Take a line of metrics.jsonl. After a restart, steps since the last checkpoint come again."""
+
+    def event(self, record: Record) -> None:
+        """Take a line of events.jsonl: `event`, `time`, `message` and details."""
+
+    def close(self, status: Status) -> None: ...
