@@ -1,0 +1,191 @@
+"""Reader for Megatron's `.bin`/`.idx` pairs, in the current (MMIDIDX) and the old (TNTIDX) layout."""
+
+import difflib
+import hashlib
+import mmap
+import os
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from raymega.errors import DataError
+
+MAGIC = b"MMIDIDX\0\0"
+HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, documents + 1
+DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}  # codes 6 and 7 are floats
+_OLD_MAGIC = b"TNTIDX\0\0"
+_OLD_HEADER = struct.Struct("<8s6Q")  # magic, version, dtype code, item size, sequences, sizes, documents + 1
+
+_PROBES = 128
+_PROBE_BYTES = 2**17
+
+Buffer = mmap.mmap | bytes
+
+
+@dataclass(frozen=True)
+class _Index:
+    dtype: np.dtype[Any]
+    sizes: NDArray[np.integer]
+    starts: NDArray[np.int64]
+    start_unit: int  # what one token adds to `starts`: MMIDIDX counts bytes, TNTIDX counts tokens
+    document_index: NDArray[np.int64]
+
+
+class Shard:
+    """A memory-mapped corpus. Opening reads a few pages whatever its size, and nothing is ever written.
+
+    The format leaves `sizes` and `document_index` unaligned. NumPy copies such arrays whole in some calls,
+    `searchsorted` among them, so slice them first.
+    """
+
+    def __init__(self, prefix: str) -> None:
+        self.prefix = _find(prefix)
+        self._idx, self._bin = _map(f"{self.prefix}.idx"), _map(f"{self.prefix}.bin")
+        if isinstance(self._bin, mmap.mmap) and hasattr(mmap, "MADV_RANDOM"):
+            self._bin.madvise(mmap.MADV_RANDOM)  # samples are shuffled, so read-ahead is wasted
+        index = _parse(self._idx, f"{self.prefix}.idx")
+        self._starts, self._start_unit = index.starts, index.start_unit
+        self.sizes = index.sizes  # [sequences]
+        self.document_index = index.document_index  # [documents + 1]; document d is sequences [d] to [d + 1]
+        self.num_sequences = len(self.sizes)
+        self.num_documents = len(self.document_index) - 1
+        self.num_tokens = self.start(self.num_sequences - 1) + int(self.sizes[-1]) if self.num_sequences else 0
+        self._check(index.dtype.itemsize)
+        self.tokens: NDArray[np.integer] = np.frombuffer(self._bin, index.dtype)  # [tokens]
+
+    def __reduce__(self) -> tuple[type["Shard"], tuple[str]]:
+        return Shard, (self.prefix,)
+
+    def __repr__(self) -> str:
+        return f"Shard({self.prefix!r})"
+
+    def start(self, sequence: int) -> int:
+        """Return where a sequence begins in `tokens`. One past the last sequence gives `num_tokens`."""
+        if sequence == self.num_sequences:
+            return self.num_tokens
+        return int(self._starts[sequence]) // self._start_unit
+
+    def sequence(self, index: int) -> NDArray[np.integer]:
+        start = self.start(index)
+        return self.tokens[start : start + int(self.sizes[index])]
+
+    def fingerprint(self) -> str:
+        """Digest the content: all of a file up to 16 MiB, and 16 MiB spread evenly over a larger one."""
+        digest = hashlib.sha256()
+        for suffix, buffer in ((".idx", self._idx), (".bin", self._bin)):
+            size = len(buffer)
+            digest.update(size.to_bytes(8, "little"))
+            offsets = list(range(0, min(size, _PROBES * _PROBE_BYTES), _PROBE_BYTES))
+            if size > _PROBES * _PROBE_BYTES:
+                offsets = [probe * (size - _PROBE_BYTES) // (_PROBES - 1) for probe in range(_PROBES)]
+            # Through the mapping, which is advised against read-ahead, each page would be a request of its own.
+            with open(self.prefix + suffix, "rb", buffering=0) as file:
+                for offset in offsets:
+                    digest.update(os.pread(file.fileno(), _PROBE_BYTES, offset))
+        return digest.hexdigest()[:32]
+
+    def _check(self, item_size: int) -> None:
+        count, documents = self.num_sequences, self.document_index
+        probes = range(0, count - 1, max(1, count // 8))
+        contiguous = self.start(0) == 0 and all(self.start(i + 1) - self.start(i) == self.sizes[i] for i in probes)
+        if not contiguous or len(documents) == 0 or documents[0] != 0 or documents[-1] != count:
+            raise DataError(f"{self.prefix}.idx is damaged: its tables disagree; copy or prepare it again")
+        expected = self.num_tokens * item_size
+        if len(self._bin) != expected:
+            cause = "is truncated or belongs" if len(self._bin) < expected else "belongs"
+            raise DataError(
+                f"{self.prefix}.bin has {len(self._bin):,} bytes but {self.prefix}.idx describes {expected:,}: "
+                f"it {cause} to another index; copy or prepare both files again"
+            )
+
+
+def _find(given: str) -> str:
+    """Return the prefix that the user means, which they may have written with `.bin` or `.idx`."""
+    prefix = os.path.expanduser(given)
+    if prefix.endswith((".bin", ".idx")) and not os.path.exists(f"{prefix}.idx"):
+        prefix = prefix[:-4]
+    missing = [prefix + suffix for suffix in (".bin", ".idx") if not os.path.exists(prefix + suffix)]
+    if len(missing) == 1:
+        raise DataError(f"{missing[0]} is missing; a shard needs both its .bin and its .idx")
+    if missing:
+        raise DataError(f"no shard at {prefix}: {prefix}.bin and .idx do not exist; {_advice(Path(prefix))}")
+    return prefix
+
+
+def _advice(path: Path) -> str:
+    if os.path.isfile(path):
+        return f"if this is raw text, tokenize it first with `raymega prepare {path} --out PREFIX --tokenizer ...`"
+    if os.path.isdir(path):
+        near = sorted(index.with_suffix("") for index in path.glob("*.idx"))
+    elif os.path.isdir(path.parent):
+        names = sorted(index.stem for index in path.parent.glob("*.idx"))
+        # Megatron appends _text_document or _text_sentence to the prefix that it is given.
+        longer = [name for name in names if name.startswith(path.name)]
+        near = [path.parent / name for name in longer or difflib.get_close_matches(path.name, names)]
+    else:
+        return f"there is no folder {path.parent.absolute()}"
+    return f"did you mean {' or '.join(map(str, near[:3]))}?" if near else "`raymega prepare` makes them from text"
+
+
+def _map(path: str) -> Buffer:
+    try:
+        with open(path, "rb") as file:
+            empty = os.fstat(file.fileno()).st_size == 0  # mmap refuses these
+            buffer: Buffer = b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except OSError as error:
+        raise DataError(f"{path} cannot be read: {error.strerror}") from None
+    if len(buffer) < 1024 and buffer[:23] == b"version https://git-lfs":
+        raise DataError(f"{path} is a Git LFS pointer, not the data; run `git lfs pull`")
+    return buffer
+
+
+def _parse(buffer: Buffer, path: str) -> _Index:
+    if buffer[: len(_OLD_MAGIC)] == _OLD_MAGIC:
+        return _parse_old(buffer, path)
+    if not MAGIC.startswith(buffer[: len(MAGIC)]):
+        raise DataError(f"{path} is not a Megatron index: it starts with neither MMIDIDX nor TNTIDX")
+    _, version, code, count, bounds = _header(HEADER, buffer, path)
+    dtype = _dtype(version, code, path)
+    end = HEADER.size + 12 * count + 8 * bounds
+    _check_length(buffer, path, end, end + count)  # nothing but the length announces the optional modes
+    sizes = np.frombuffer(buffer, "<i4", count, HEADER.size)
+    starts = np.frombuffer(buffer, "<i8", count, HEADER.size + 4 * count)
+    documents = np.frombuffer(buffer, "<i8", bounds, HEADER.size + 12 * count)
+    return _Index(dtype, sizes, starts, dtype.itemsize, documents)
+
+
+def _parse_old(buffer: Buffer, path: str) -> _Index:
+    _, version, code, _, count, num_sizes, bounds = _header(_OLD_HEADER, buffer, path)
+    dtype = _dtype(version, code, path)
+    _check_length(buffer, path, _OLD_HEADER.size + 8 * (2 * (count + 1) + num_sizes + bounds))
+    if num_sizes != count:
+        raise DataError(f"{path} holds tensors of several dimensions, not sequences of tokens")
+    tables = np.frombuffer(buffer, "<i8", offset=_OLD_HEADER.size)
+    _, starts, sizes, documents = np.split(tables, [count + 1, 2 * count + 2, 3 * count + 2])
+    return _Index(dtype, sizes, starts[:-1], 1, documents)
+
+
+def _header(layout: struct.Struct, buffer: Buffer, path: str) -> tuple[Any, ...]:
+    if len(buffer) < layout.size:
+        raise DataError(f"{path} is truncated: {len(buffer)} bytes is less than a header; copy or prepare it again")
+    return layout.unpack_from(buffer)
+
+
+def _dtype(version: int, code: int, path: str) -> np.dtype[Any]:
+    if version != 1:
+        raise DataError(f"{path} has format version {version}; only version 1 is known")
+    if code not in DTYPES:
+        raise DataError(f"{path} has dtype code {code}, which is not an integer type, so it holds no token ids")
+    return np.dtype(DTYPES[code])
+
+
+def _check_length(buffer: Buffer, path: str, *allowed: int) -> None:
+    if len(buffer) not in allowed:
+        raise DataError(
+            f"{path} is {'truncated' if len(buffer) < max(allowed) else 'damaged'}: it has {len(buffer):,} bytes "
+            f"where its header calls for {allowed[0]:,}; copy or prepare it again"
+        )

@@ -1,0 +1,91 @@
+"""The two libraries that run a tokenizer: Hugging Face's `tokenizers` and SentencePiece."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from raymega.data.tokenizer.base import SPACE_MARK, Tokenizer, joins_word, marked_piece_joins_word
+
+
+class FastTokenizer(Tokenizer):
+    """Anything that a `tokenizer.json` can describe."""
+
+    def __init__(self, backend: tokenizers.Tokenizer, declared: Mapping[str, str]) -> None:
+        backend.no_truncation()
+        backend.no_padding()
+        if isinstance(backend.model, tokenizers.models.BPE):
+            backend.model.dropout = None  # the same text must always give the same ids
+        vocabulary = backend.get_vocab()
+        tokens = [""] * (max(vocabulary.values(), default=-1) + 1)
+        for token, index in vocabulary.items():
+            tokens[index] = token
+        unknown = getattr(backend.model, "unk_token", None)
+        reserved = [index for index, added in backend.get_added_tokens_decoder().items() if added.special]
+        super().__init__(tokens, {**declared, "unk": unknown} if unknown else declared, reserved)
+        backend.add_special_tokens([tokens[index] for index in sorted(self.special_ids - set(reserved))])
+        backend.encode_special_tokens = True
+        self._backend, self._declared = backend, dict(declared)
+        self._piece_prefix: str | None = getattr(backend.model, "continuing_subword_prefix", None)
+        self._marks_spaces = sum(token.startswith(SPACE_MARK) for token in tokens) > len(tokens) // 100
+        self.keeps_spaces = not self._piece_prefix and not self._marks_spaces and "\u0120" in vocabulary
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FastTokenizer, (self._backend, self._declared)  # the library's pickle omits `encode_special_tokens`
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        return [encoding.ids for encoding in self._backend.encode_batch_fast(list(texts), add_special_tokens=False)]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self._backend.decode([int(index) for index in ids], skip_special_tokens=False)
+
+    def _continues(self, token: str) -> bool:
+        if self._piece_prefix:
+            return token.startswith(self._piece_prefix) and token != self._piece_prefix
+        if self.keeps_spaces:
+            return joins_word(tokenizers.decoders.ByteLevel().decode([token]))
+        return self._marks_spaces and marked_piece_joins_word(token)
+
+    def _save_model(self, folder: Path) -> dict[str, Any]:
+        text = self._backend.to_str()
+        (folder / "tokenizer.json").write_text(text, encoding="utf-8")
+        config: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
+        if json.loads(text)["model"]["type"] == "WordPiece":
+            config["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]
+        return config
+
+
+class SentencePieceTokenizer(Tokenizer):
+    """A `.model` file, run by its own library because conversions differ from it in corner cases."""
+
+    def __init__(self, model: bytes, declared: Mapping[str, str]) -> None:
+        import sentencepiece
+
+        self._model, self._declared = model, dict(declared)
+        self._backend = backend = sentencepiece.SentencePieceProcessor(model_proto=model)
+        tokens = [backend.id_to_piece(index) for index in range(backend.get_piece_size())]
+        roles = {"pad": backend.pad_id(), "unk": backend.unk_id(), "bos": backend.bos_id(), "eos": backend.eos_id()}
+        own = {role: tokens[index] for role, index in roles.items() if index >= 0}
+        super().__init__(tokens, {**own, **declared}, filter(backend.is_control, range(len(tokens))))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SentencePieceTokenizer, (self._model, self._declared)
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        return [self._backend.encode(text) for text in texts]  # a list would start a thread for every core
+
+    def decode(self, ids: Iterable[int]) -> str:
+        runs = groupby(map(int, ids), self.special_ids.__contains__)  # the library would drop control tokens
+        return " ".join(
+            " ".join(map(self.token, run)) if special else self._backend.decode(list(run)) for special, run in runs
+        )
+
+    def _continues(self, token: str) -> bool:
+        return marked_piece_joins_word(token)
+
+    def _save_model(self, folder: Path) -> dict[str, Any]:
+        (folder / "tokenizer.model").write_bytes(self._model)
+        return {"tokenizer_class": "SentencePieceBackend"}
