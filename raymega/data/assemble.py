@@ -1,0 +1,127 @@
+"""From a checked corpus and a task's way of making samples to the three datasets."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from raymega.config.schema import Config, DataConfig
+from raymega.data.blend import Blend, quotas
+from raymega.data.corpus import Corpus
+from raymega.data.indexed import Shard
+from raymega.data.sample import Datasets, Split
+from raymega.data.split import SPLITS, parse_split, split_documents
+from raymega.data.stream import Source, Stream
+from raymega.errors import ConfigError, DataError
+from raymega.keys import derive
+
+_NAMES: dict[Split, str] = {"train": "training", "valid": "validation", "test": "test"}
+
+
+@dataclass(frozen=True)
+class Part:
+    """What a task makes of one split of one shard."""
+
+    source: Source | None  # None if it gives no sample
+    remark: str = ""  # why it gives none, or what it leaves out; and the remedy
+
+
+MakePart = Callable[[Shard, range, Split], Part]
+
+
+def assemble(config: Config, corpus: Corpus, make_part: MakePart) -> Datasets:
+    """Split each shard, have the task turn each split's documents into samples, and blend them."""
+    data = config.data
+    _check_weights(data)
+    notes = list(corpus.notes)
+    shares = parse_split(data.split)
+    if corpus.eval_shards:
+        shares = (1.0, 0.0, 0.0)
+        if data.split != DataConfig.split:
+            notes.append(f"data.split={data.split} is not used: with data.eval_paths, all of data.paths is trained on.")
+    sources: dict[Split, list[Source | None]] = {split: [] for split in SPLITS}
+    for number, shard in enumerate(corpus.shards):
+        documents = split_documents(shares, shard.num_documents)
+        used = data.weights is None or data.weights[number] > 0
+        notes.append(_census(shard, documents) if used else f"{shard.prefix} has weight 0 and is not used.")
+        for split in SPLITS:
+            sources[split].append(_source(shard, documents[split], split, make_part, notes) if used else None)
+    valid_weights = data.weights
+    if corpus.eval_shards:
+        sources["valid"], valid_weights = [], None
+        for shard in corpus.eval_shards:
+            notes.append(f"{shard.prefix}: {shard.num_documents:,} documents for validation.")
+            sources["valid"].append(_source(shard, range(shard.num_documents), "valid", make_part, notes))
+    valid = _held_out(config, "valid", sources["valid"], valid_weights)
+    test = _held_out(config, "test", sources["test"], data.weights)
+    notes += _absences(data, valid, test)
+    train = _training(config, sources["train"])
+    return Datasets(train, valid, test, corpus.vocab_size, corpus.tokenizer, corpus.fingerprint, tuple(notes))
+
+
+def _check_weights(data: DataConfig) -> None:
+    if data.weights is None:
+        return
+    if len(data.weights) != len(data.paths):
+        raise ConfigError(
+            f"data.weights has {len(data.weights)} entries and data.paths has {len(data.paths)}; "
+            "give one weight for each path, or none to blend by size"
+        )
+    if not all(0 <= weight < float("inf") for weight in data.weights) or not any(data.weights):
+        raise ConfigError(f"data.weights={list(data.weights)} must be 0 or more, with at least one above 0")
+
+
+def _source(shard: Shard, documents: range, split: Split, make_part: MakePart, notes: list[str]) -> Source | None:
+    """Make one source, adding the task's remark to `notes`. Only training cannot do without one."""
+    if not documents:
+        if split == "train":
+            raise DataError(
+                f"{shard.prefix} has {shard.num_documents:,} documents, and none falls to training; "
+                "add documents, or raise the first share of data.split"
+            )
+        return None
+    part = make_part(shard, documents, split)
+    if part.source is None:
+        message = f"{shard.prefix} gives no {_NAMES[split]} sample: {part.remark}"
+        if split == "train":
+            raise DataError(message)
+        notes.append(f"{message}.")
+    elif part.remark:
+        notes.append(f"{shard.prefix}, {_NAMES[split]}: {part.remark}.")
+    return part.source
+
+
+def _training(config: Config, sources: Sequence[Source | None]) -> Stream:
+    sizes = _sizes(sources)
+    key = derive(config.train.seed, "data", "train")
+    return Stream(sources, Blend(config.data.weights or sizes), sum(sizes), key, config.data.shuffle_block)
+
+
+def _held_out(
+    config: Config, split: Split, sources: Sequence[Source | None], weights: Sequence[float] | None
+) -> Stream | None:
+    """Return a stream whose first `size` samples all differ. Weights would break that, so they become quotas."""
+    counts = _sizes(sources)
+    if not any(counts):
+        return None
+    if weights is not None:
+        counts = quotas([w if n else 0 for w, n in zip(weights, counts, strict=True)], counts, config.run.eval_samples)
+    return Stream(sources, Blend(counts), sum(counts), derive(config.train.seed, "data", split))
+
+
+def _sizes(sources: Sequence[Source | None]) -> list[int]:
+    return [0 if source is None else source.size for source in sources]
+
+
+def _census(shard: Shard, documents: dict[Split, range]) -> str:
+    train, valid, test = (len(documents[split]) for split in SPLITS)
+    return f"{shard.prefix}: {train:,} documents for training, {valid:,} for validation, {test:,} for test."
+
+
+def _absences(data: DataConfig, valid: Stream | None, test: Stream | None) -> list[str]:
+    notes = []
+    if valid is None:
+        remedy = "add text to" if data.eval_paths else "raise the second share of data.split, or set"
+        notes.append(f"There is no validation data, so no validation loss; to get one, {remedy} data.eval_paths.")
+    if test is None:
+        remedy = "remove data.eval_paths and set" if data.eval_paths else "raise"
+        notes.append(f"There is no test data (training needs none); to get some, {remedy} data.split's third share.")
+    return notes

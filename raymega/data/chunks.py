@@ -1,0 +1,125 @@
+"""Documents cut into chunks of about a target length, found by number with no index of samples."""
+
+from bisect import bisect_left, bisect_right
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from raymega.data.indexed import Shard
+from raymega.data.split import token_range
+
+BLOCK_DOCUMENTS = 1024
+_SCAN_DOCUMENTS = 8 * BLOCK_DOCUMENTS
+_KEPT_TABLES = 256  # of 16 KB each
+
+Longs = NDArray[np.int64]
+
+
+class Chunk(NamedTuple):
+    """A stretch of one document. Offsets count the shard's tokens."""
+
+    start: int
+    stop: int
+    breaks: list[int]  # ascending starts of the sentences that begin strictly inside
+    siblings: range  # the numbers of all its document's chunks
+
+
+class Chunks:
+    """The chunks of a run of documents. They cover every usable document, and do not overlap.
+
+    A document has `ceil(length / target)` chunks. Its cuts are evenly spaced, and then each moves to a sentence
+    boundary if one is near; otherwise it stays inside the sentence. So a chunk may pass `target`, by at most half.
+
+    Only one running count for each block of documents is kept. The rest is worked out from the shard's index.
+    """
+
+    def __init__(self, shard: Shard, documents: range, target: int, *, min_sentences: int = 1, trailer: int = 0):
+        """Scan the index once. `trailer` tokens at the end of each document are left out."""
+        self.shard = shard
+        self.documents = documents
+        self.target = target
+        self.min_sentences = min_sentences
+        self.trailer = trailer
+        self.num_tokens = len(token_range(shard, documents))
+        self.num_usable_documents = 0
+        self.num_usable_tokens = 0
+        block_counts = [np.zeros(1, np.int64)]
+        for first in documents[::_SCAN_DOCUMENTS]:
+            lengths = self._usable_lengths(first, _SCAN_DOCUMENTS)
+            self.num_usable_documents += int(np.count_nonzero(lengths))
+            self.num_usable_tokens += int(lengths.sum())
+            block_counts.append(np.add.reduceat(self._count(lengths), np.arange(0, len(lengths), BLOCK_DOCUMENTS)))
+        self._before_block = np.concatenate(block_counts).cumsum()
+        # For each block seen: its documents' lengths, and running counts of chunks. Threads may race to add the same.
+        self._tables: dict[int, tuple[Longs, Longs]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_tables": {}}
+
+    def __len__(self) -> int:
+        return int(self._before_block[-1])
+
+    def __getitem__(self, number: int) -> Chunk:
+        if not 0 <= number < len(self):
+            raise IndexError(f"there is no chunk {number} among {len(self)}")
+        document, length, siblings = self._find(number)
+        shard = self.shard
+        sentences = range(shard.document_index.item(document), shard.document_index.item(document + 1))
+        origin = shard.start(sentences.start)
+        part, parts = number - siblings.start, len(siblings)
+        start, stop = origin + part * length // parts, origin + (part + 1) * length // parts
+        # Where the even pieces are short, cuts can move further without costing any text.
+        reach = max(self.target // 4, (self.target - -(-length // parts)) // 2)
+        low, high = max(start - reach, origin + 1), min(stop + reach, origin + length - 1)
+        breaks = self._sentence_starts(sentences, low, high)
+        if part > 0:
+            start = _nearest(breaks, start, reach)
+        if part < parts - 1:
+            stop = _nearest(breaks, stop, reach)
+        return Chunk(start, stop, breaks[bisect_right(breaks, start) : bisect_left(breaks, stop)], siblings)
+
+    def _find(self, number: int) -> tuple[int, int, range]:
+        """Return the document of a chunk, its usable length, and the numbers of its chunks."""
+        block = int(self._before_block.searchsorted(number, "right")) - 1
+        first = self.documents[block * BLOCK_DOCUMENTS]
+        table = self._tables.get(block)
+        if table is None:
+            lengths = self._usable_lengths(first, BLOCK_DOCUMENTS)
+            table = lengths, self._before_block[block] + self._count(lengths).cumsum()
+            if len(self._tables) < _KEPT_TABLES:  # access is uniform, so evicting would gain nothing
+                self._tables[block] = table
+        lengths, ends = table
+        within = int(ends.searchsorted(number, "right"))
+        length, end = lengths.item(within), ends.item(within)
+        return first + within, length, range(end - -(-length // self.target), end)
+
+    def _count(self, lengths: Longs) -> Longs:
+        return (lengths + (self.target - 1)) // self.target
+
+    def _usable_lengths(self, first: int, most: int) -> Longs:
+        """Return the lengths of up to `most` documents from `first` on, with 0 for those that give no chunk."""
+        edges = self.shard.document_index[first : min(first + most, self.documents.stop) + 1].astype(np.int64)
+        sizes = np.zeros(edges[-1] - edges[0] + 1, np.int64)  # the spare entry lets the last documents be empty
+        sizes[:-1] = self.shard.sizes[edges[0] : edges[-1]]
+        lengths = np.add.reduceat(sizes, edges[:-1] - edges[0]) - self.trailer
+        return lengths * (np.minimum(lengths, edges[1:] - edges[:-1]) >= self.min_sentences)
+
+    def _sentence_starts(self, sentences: range, low: int, high: int) -> list[int]:
+        """Return the offsets in [low, high] at which one of `sentences` starts, unless it is empty."""
+        first = sentences.start + bisect_left(sentences, low, key=self.shard.start)
+        start, starts = self.shard.start(first), []
+        for sentence in range(first, sentences.stop):
+            if start > high:
+                break
+            if size := self.shard.sizes.item(sentence):
+                starts.append(start)
+                start += size
+        return starts
+
+
+def _nearest(ascending: list[int], offset: int, reach: int) -> int:
+    """Return the entry nearest to `offset`, or `offset` itself if none is within `reach`."""
+    after = bisect_left(ascending, offset)
+    best = min(ascending[max(after - 1, 0) : after + 1], key=lambda entry: abs(entry - offset), default=offset)
+    return best if abs(best - offset) <= reach else offset

@@ -1,0 +1,137 @@
+"""The shards that a config names, opened and checked against their vocabulary."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from raymega.config.schema import Config, DataConfig
+from raymega.data.indexed import Shard
+from raymega.data.split import token_range
+from raymega.data.tokenizer import Role, Tokenizer, load_tokenizer, recorded_tokenizer
+from raymega.errors import ConfigError, DataError
+
+# A shard of up to _SCAN_STRETCHES * _STRETCH_TOKENS tokens is checked whole, and a larger one in even stretches.
+_SCAN_STRETCHES = 128
+_STRETCH_TOKENS = 2**17
+_PREVIEW_TOKENS = 40
+_PROBED_DOCUMENTS = 64
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """Everything under `data.paths` and `data.eval_paths`."""
+
+    shards: tuple[Shard, ...]
+    eval_shards: tuple[Shard, ...]
+    tokenizer: Tokenizer | None
+    num_ids: int  # every id in the shards is below this
+    vocab_size: int  # the model's, which may be larger
+    fingerprint: dict[str, str]
+    notes: tuple[str, ...]
+
+
+def open_corpus(config: Config, *, tokenizer_needed_by: str | None = None) -> Corpus:
+    """Open the shards, settle the tokenizer and the vocabulary size, and refuse any that do not fit together."""
+    data = config.data
+    if not data.paths:
+        raise ConfigError("data.paths is empty; give the prefix of a .bin and .idx pair, as `raymega prepare` writes")
+    shards = {f"data.paths[{number}]": Shard(path) for number, path in enumerate(data.paths)}
+    eval_shards = {f"data.eval_paths[{number}]": Shard(path) for number, path in enumerate(data.eval_paths or ())}
+    every = shards | eval_shards
+    recorded = {key: recorded_tokenizer(shard.prefix) for key, shard in every.items()}
+    tokenizer = _agreed_tokenizer(data, [(every[key], found) for key, found in recorded.items() if found is not None])
+    if tokenizer is None and tokenizer_needed_by:
+        raise ConfigError(
+            f"{tokenizer_needed_by} needs the tokenizer's special tokens, and {data.paths[0]} records no tokenizer; "
+            "set data.tokenizer to the one that made it"
+        )
+    num_ids, vocab_size = _vocabulary(config.model.vocab_size, tokenizer, shards["data.paths[0]"])
+    for shard in every.values():
+        _scan_ids(shard, num_ids)
+    fingerprint = {key: shard.fingerprint() for key, shard in every.items()}
+    notes: tuple[str, ...] = ()
+    if tokenizer is not None:
+        fingerprint["tokenizer"] = tokenizer.fingerprint
+        notes = tuple(_preview(every[key], tokenizer) for key, found in recorded.items() if found is None)
+    return Corpus(
+        tuple(shards.values()), tuple(eval_shards.values()), tokenizer, num_ids, vocab_size, fingerprint, notes
+    )
+
+
+def special_id(tokenizer: Tokenizer, role: Role, needed_by: str, remedy: str) -> int:
+    """Return the id of a special token that a setting cannot do without."""
+    found = tokenizer.special(role)
+    if found is None:
+        raise DataError(f"{needed_by} needs the {role} token, and the data's tokenizer has none; {remedy}")
+    return found
+
+
+def read_ids(shard: Shard, start: int, stop: int, num_ids: int) -> NDArray[np.int64]:
+    """Return a copy of a non-empty stretch of tokens, having checked that all are in `range(num_ids)`."""
+    ids = shard.tokens[start:stop].astype(np.int64)
+    unsigned = ids.view(np.uint64)  # a negative id becomes a huge one
+    worst = int(unsigned.argmax())
+    if unsigned.item(worst) >= num_ids:
+        raise DataError(
+            f"{shard.prefix}.bin holds id {ids[worst]} (token {start + worst:,}), outside the vocabulary of "
+            f"{num_ids:,}; set data.tokenizer to the tokenizer that made it, or with none, raise model.vocab_size"
+        )
+    return ids
+
+
+def closing_token(shard: Shard) -> int | None:
+    """Return the id that ends every document, if one does. Nothing records that, so a few are looked at."""
+    last_tokens = set()
+    for document in range(0, shard.num_documents, max(1, shard.num_documents // _PROBED_DOCUMENTS)):
+        if offsets := token_range(shard, range(document, document + 1)):
+            last_tokens.add(shard.tokens.item(offsets[-1]))
+    return last_tokens.pop() if len(last_tokens) == 1 else None
+
+
+def _scan_ids(shard: Shard, num_ids: int) -> None:
+    stride = max(_STRETCH_TOKENS, -(-shard.num_tokens // _SCAN_STRETCHES))
+    for start in range(0, shard.num_tokens, stride):
+        read_ids(shard, start, start + _STRETCH_TOKENS, num_ids)
+
+
+def _agreed_tokenizer(data: DataConfig, recorded: list[tuple[Shard, Tokenizer]]) -> Tokenizer | None:
+    for shard, tokenizer in recorded[1:]:
+        if tokenizer.fingerprint != recorded[0][1].fingerprint:
+            raise DataError(
+                f"{recorded[0][0].prefix} and {shard.prefix} were made with different tokenizers, so their ids mean "
+                "different things; prepare both with the same --tokenizer"
+            )
+    if data.tokenizer is None:
+        for key, value in (("merges", data.merges), ("lowercase", data.lowercase)):
+            if value is not None:
+                raise ConfigError(f"data.{key} describes data.tokenizer, which is not set; set that, or remove it")
+        return recorded[0][1] if recorded else None
+    named = load_tokenizer(data.tokenizer, merges=data.merges, lowercase=data.lowercase)
+    if recorded and named.fingerprint != recorded[0][1].fingerprint:
+        raise DataError(
+            f"data.tokenizer={data.tokenizer} is not the tokenizer that {recorded[0][0].prefix} was made with; "
+            "remove data.tokenizer to use the recorded one, or prepare the text again with this one"
+        )
+    return named
+
+
+def _vocabulary(asked: int | None, tokenizer: Tokenizer | None, first: Shard) -> tuple[int, int]:
+    """Return how many ids the text may use, and how many rows the model has."""
+    if tokenizer is None:
+        if asked is None:
+            raise ConfigError(
+                f"{first.prefix} records no tokenizer; set data.tokenizer to the one that made it, or model.vocab_size"
+            )
+        return asked, asked
+    if asked is not None and asked < tokenizer.vocab_size:
+        raise ConfigError(
+            f"model.vocab_size={asked} is below the tokenizer's {tokenizer.vocab_size}; raise it, or leave it null"
+        )
+    return tokenizer.vocab_size, asked or tokenizer.vocab_size
+
+
+def _preview(shard: Shard, tokenizer: Tokenizer) -> str:
+    """With the wrong vocabulary every id can be in range, and only a reader can tell."""
+    text = " ".join(tokenizer.decode(shard.tokens[:_PREVIEW_TOKENS].astype(np.int64).tolist()).split())
+    return f"{shard.prefix} records no tokenizer. If this, its start, is gibberish, correct data.tokenizer: {text!r}"

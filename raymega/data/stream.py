@@ -1,0 +1,56 @@
+"""The map from a position in the run to a sample: source, then epoch, then shuffled slot."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from raymega.data.blend import Blend
+from raymega.data.sample import Sample
+from raymega.data.shuffle import permute_blocks
+from raymega.keys import Draws, derive, fold
+
+
+class Pick(NamedTuple):
+    """One sample, as its source is asked for it."""
+
+    slot: int  # in range(source.size); each comes once an epoch
+    epoch_key: int  # shared by the source's samples of one epoch
+    sample_key: int  # this position's own
+
+
+class Source(Protocol):
+    """The samples that a task makes of one split of one shard."""
+
+    @property
+    def size(self) -> int:
+        """Samples in an epoch."""
+
+    def sample(self, pick: Pick, draws: Draws) -> Sample:
+        """Build a sample. `draws` is lent for the call, and must be started before use."""
+
+
+@dataclass(frozen=True)
+class Stream:
+    """A `Dataset` that blends sources and shuffles each of them anew for each of its epochs."""
+
+    sources: Sequence[Source | None]  # None where the blend takes nothing, so that the others keep their numbers
+    blend: Blend
+    size: int
+    key: int
+    shuffle_block: int = 1
+
+    def samples(self, indices: Sequence[int]) -> list[Sample]:
+        draws = Draws()  # one for each call, so that threads share nothing
+        samples_key, sources_key = derive(self.key, "samples"), derive(self.key, "sources")
+        samples = []
+        for index in map(int, indices):  # NumPy's integers would overflow
+            if index < 0:
+                raise IndexError(f"a stream has no position {index}")
+            number, taken = self.blend.locate(index)
+            source = self.sources[number]
+            assert source is not None
+            epoch, place = divmod(taken, source.size)
+            epoch_key = fold(fold(sources_key, number), epoch)
+            slot = permute_blocks(place, source.size, fold(epoch_key, 0), self.shuffle_block)
+            samples.append(source.sample(Pick(slot, fold(epoch_key, 1), fold(samples_key, index)), draws))
+        return samples

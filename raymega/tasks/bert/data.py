@@ -1,0 +1,139 @@
+"""BERT's samples: `[CLS] A [SEP] B [SEP]` from a chunk of one document, masked anew at every visit."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from raymega.config.schema import BertTask, Config
+from raymega.data.assemble import Part, assemble
+from raymega.data.chunks import Chunks
+from raymega.data.corpus import closing_token, open_corpus, read_ids, special_id
+from raymega.data.indexed import Shard
+from raymega.data.sample import Datasets, Sample, Split
+from raymega.data.stream import Pick
+from raymega.data.tokenizer import Role
+from raymega.errors import ConfigError
+from raymega.keys import Draws
+from raymega.tasks.bert.masking import Masker
+from raymega.tasks.bert.segments import fit_pair, halves, stranger, trim
+
+MIN_SEQ_LEN = 8  # below this, a chunk could be too short to cut in two
+_MIN_TEXT_TOKENS = 2
+_ROLES: tuple[Role, ...] = ("cls", "sep", "mask")
+_TOKENIZER_REMEDY = "prepare the text with a BERT tokenizer, or with `--train-tokenizer wordpiece`"
+_PAIR_REMEDY = "split the text with `raymega prepare --sentences`, or set task.sentence_task=none"
+
+
+def load(config: Config) -> Datasets:
+    """Open and check the data of a BERT job."""
+    task, seq_len = config.task, config.data.seq_len
+    assert isinstance(task, BertTask)
+    if seq_len < MIN_SEQ_LEN:
+        raise ConfigError(f"data.seq_len={seq_len} leaves BERT too little room for text; use {MIN_SEQ_LEN} or more")
+    corpus = open_corpus(config, tokenizer_needed_by="task.kind=bert")
+    tokenizer = corpus.tokenizer
+    assert tokenizer is not None
+    paired = task.sentence_task != "none"
+    target = seq_len - (3 if paired else 2)
+    cls_id, sep_id, mask_id = (special_id(tokenizer, role, "task.kind=bert", _TOKENIZER_REMEDY) for role in _ROLES)
+    max_predictions = task.max_predictions or max(1, int(task.mask_prob * target))
+    masker = Masker(task.mask_prob, max_predictions, task.max_ngram, mask_id, tokenizer.vocab_size)
+    starts_word = ~tokenizer.continues_word() if task.whole_word else np.ones(tokenizer.vocab_size, np.bool_)
+
+    def make_part(shard: Shard, documents: range, split: Split) -> Part:
+        trailer = int(closing_token(shard) in {tokenizer.special("eod"), sep_id} - {None})
+        chunks = Chunks(shard, documents, target, min_sentences=2 if paired else 1, trailer=trailer)
+        if obstacle := _obstacle(chunks, task):
+            return Part(None, obstacle)
+        source = BertSource(chunks, task, masker, starts_word, cls_id, sep_id)
+        return Part(source, _left_out(chunks) if paired and split == "train" else "")
+
+    return assemble(config, corpus, make_part)
+
+
+def _obstacle(chunks: Chunks, task: BertTask) -> str:
+    """Say why these chunks give no sample, if they do not."""
+    num_documents = len(chunks.documents)
+    if not chunks and task.sentence_task == "none":
+        return f"the {num_documents:,} documents of that split are all empty; add text"
+    if not chunks:
+        return (
+            f"0 of the {num_documents:,} documents of that split have the two sentences that "
+            f"task.sentence_task={task.sentence_task} needs; {_PAIR_REMEDY}"
+        )
+    if task.sentence_task == "next" and chunks.num_usable_documents == 1:
+        return (
+            "task.sentence_task=next pairs text from two documents, and that split has one that is usable; "
+            "give it more documents, or set task.sentence_task=order"
+        )
+    return ""
+
+
+def _left_out(chunks: Chunks) -> str:
+    """Say how much is usable, if not all is."""
+    if chunks.num_usable_documents == len(chunks.documents):
+        return ""
+    return (
+        f"{chunks.num_usable_documents:,} of {len(chunks.documents):,} documents are usable, with "
+        f"{chunks.num_usable_tokens:,} of {chunks.num_tokens:,} tokens. The others have fewer than two sentences; "
+        f"to use them, {_PAIR_REMEDY}"
+    )
+
+
+@dataclass(frozen=True)
+class BertSource:
+    """The chunks of one split of one shard."""
+
+    chunks: Chunks
+    task: BertTask
+    masker: Masker
+    starts_word: NDArray[np.bool_]  # [vocabulary]
+    cls_id: int
+    sep_id: int
+
+    @property
+    def size(self) -> int:
+        return len(self.chunks)
+
+    def sample(self, pick: Pick, draws: Draws) -> Sample:
+        segments, label = self._segments(pick.slot, draws.start(pick.sample_key))
+        pieces = [read_ids(self.chunks.shard, each.start, each.stop, self.masker.vocab_size) for each in segments]
+        first_length = len(pieces[0])
+        ids = np.full(1 + sum(map(len, pieces)) + len(pieces), self.sep_id, np.int64)
+        ids[0] = self.cls_id
+        ids[1 : 1 + first_length] = pieces[0]
+        types = np.zeros(len(ids), np.int64)
+        if label is not None:
+            ids[first_length + 2 : -1] = pieces[1]
+            types[first_length + 2 :] = 1
+
+        starts_word = self.starts_word[np.concatenate(pieces)]
+        starts_word[0] = starts_word[-len(pieces[-1])] = True  # a segment may have been cut inside a word
+        chosen = self.masker.choose(starts_word, self.masker.budget(len(ids)), draws)
+        wanted = np.array([0, *(place + 1 if place < first_length else place + 2 for place in chosen)], np.int64)
+        labels = ids[wanted]
+        labels[0] = -1
+        ids[wanted[1:]] = self.masker.hide(labels[1:].tolist(), draws)
+
+        sample = Sample(ids, {"labels": labels}, {"lm": len(chosen)}, wanted=wanted, types=types)
+        if label is not None:
+            sample.fields["sentence_label"] = np.array([label], np.int64)
+            sample.counts["sentence"] = 1
+        return sample
+
+    def _segments(self, slot: int, draws: Draws) -> tuple[tuple[range, ...], int | None]:
+        """Return the sample's text, and its sentence label if it has one."""
+        shorten, length, cut, coin, other, trim_first, trim_second = draws.uniform(7).tolist()
+        chunk, limit = self.chunks[slot], self.chunks.target
+        if shorten < self.task.short_seq_prob:
+            limit = _MIN_TEXT_TOKENS + int(length * (limit - _MIN_TEXT_TOKENS + 1))
+        if self.task.sentence_task == "none":
+            return (trim(range(chunk.start, chunk.stop), limit, trim_first),), None
+        first, second = halves(chunk, cut)
+        label = int(coin < 0.5)
+        if label and self.task.sentence_task == "order":
+            first, second = second, first
+        elif label:
+            second = stranger(self.chunks, chunk, len(second), other)
+        return fit_pair(first, second, limit, (trim_first, trim_second)), label

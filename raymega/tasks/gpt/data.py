@@ -1,0 +1,84 @@
+"""GPT's samples: windows of the token stream, each token labelled with the next."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from raymega.config.schema import Config, GptTask
+from raymega.data.assemble import Part, assemble
+from raymega.data.corpus import closing_token, open_corpus, read_ids, special_id
+from raymega.data.indexed import Shard
+from raymega.data.sample import Datasets, Sample, Split
+from raymega.data.split import token_range
+from raymega.data.stream import Pick
+from raymega.data.windows import Windows
+from raymega.keys import Draws
+
+_EOD_OPTIONS = ("reset_positions", "reset_attention", "eod_mask_loss")
+
+
+def load(config: Config) -> Datasets:
+    """Open and check the data of a GPT job."""
+    task, seq_len = config.task, config.data.seq_len
+    assert isinstance(task, GptTask)
+    eod_option = next((f"task.{name}" for name in _EOD_OPTIONS if getattr(task, name)), None)
+    corpus = open_corpus(config, tokenizer_needed_by=eod_option)
+    eod_id = None
+    if eod_option and corpus.tokenizer:
+        eod_id = special_id(corpus.tokenizer, "eod", eod_option, "turn that off, or use a tokenizer that has one")
+
+    def make_part(shard: Shard, documents: range, split: Split) -> Part:
+        windows = Windows(token_range(shard, documents), seq_len, shifting=split == "train")
+        if not windows.size:
+            return Part(None, _too_short(len(windows.tokens), seq_len, split))
+        source = GptSource(shard, windows, task, corpus.num_ids, eod_id)
+        if split == "train" and eod_id is not None and closing_token(shard) != eod_id:
+            return Part(source, f"its documents do not all end in id {eod_id}, which {eod_option} looks for")
+        return Part(source)
+
+    return assemble(config, corpus, make_part)
+
+
+def _too_short(num_tokens: int, seq_len: int, split: Split) -> str:
+    if split != "train":
+        return f"that split has {num_tokens} tokens, and a sample needs 2"
+    return (
+        f"that split has {num_tokens:,} tokens, and data.seq_len={seq_len} needs {seq_len + 1:,}; "
+        "add text, or lower data.seq_len"
+    )
+
+
+@dataclass(frozen=True)
+class GptSource:
+    """The windows of one split of one shard."""
+
+    shard: Shard
+    windows: Windows
+    task: GptTask
+    num_ids: int
+    eod_id: int | None  # None when no option needs it
+
+    @property
+    def size(self) -> int:
+        return self.windows.size
+
+    def sample(self, pick: Pick, draws: Draws) -> Sample:
+        tokens = read_ids(self.shard, *self.windows.span(pick.slot, pick.epoch_key), self.num_ids)
+        sample = Sample(tokens[:-1], {"labels": tokens[1:]}, {"lm": len(tokens) - 1})
+        if self.eod_id is not None:
+            self._mark_documents(sample)
+        return sample
+
+    def _mark_documents(self, sample: Sample) -> None:
+        """Apply the end-of-document options. The token belongs to the document that it ends."""
+        is_eod = sample.ids == self.eod_id
+        if self.task.eod_mask_loss:
+            sample.wanted = (~is_eod).nonzero()[0]
+            sample.fields["labels"] = sample.fields["labels"][sample.wanted]
+            sample.counts["lm"] = len(sample.wanted)
+        documents = is_eod.cumsum() - is_eod
+        if self.task.reset_attention:
+            sample.documents = documents
+        if self.task.reset_positions:
+            starts = np.concatenate(([0], is_eod.nonzero()[0] + 1))
+            sample.positions = np.arange(len(documents)) - starts[documents]
