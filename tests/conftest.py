@@ -1,0 +1,21 @@
+"""Settings that keep the whole suite on this machine, and the Ray that its tests share."""
+
+import os
+
+import pytest
+
+from raymega.orchestration.private import PRIVACY_SETTINGS
+from raymega.orchestration.session import ray_session
+from tests.processes import SUITE_SETTINGS
+
+os.environ.update(PRIVACY_SETTINGS | SUITE_SETTINGS)
+# A developer's own cluster or tracking server must never see a test.
+for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS", "MLFLOW_TRACKING_URI"):
+    os.environ.pop(name, None)
+
+
+@pytest.fixture(scope="session")
+def ray_cluster():
+    """One embedded Ray for tests that run in this process. Subprocesses do not see it, and start their own."""
+    with ray_session(min_cpus=8) as session:
+        yield session
