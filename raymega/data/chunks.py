@@ -11,6 +11,7 @@ from raymega.data.split import token_range
 
 BLOCK_DOCUMENTS = 1024
 _SCAN_DOCUMENTS = 8 * BLOCK_DOCUMENTS
+_BOOK_SENTENCES = 256  # from here on, looking up a document's ends is cheaper than summing its sentences
 _KEPT_TABLES = 256  # of 16 KB each
 
 Longs = NDArray[np.int64]
@@ -100,9 +101,7 @@ class Chunks:
     def _usable_lengths(self, first: int, most: int) -> Longs:
         """Return the lengths of up to `most` documents from `first` on, with 0 for those that give no chunk."""
         edges = self.shard.document_index[first : min(first + most, self.documents.stop) + 1].astype(np.int64)
-        sizes = np.zeros(edges[-1] - edges[0] + 1, np.int64)  # the spare entry lets the last documents be empty
-        sizes[:-1] = self.shard.sizes[edges[0] : edges[-1]]
-        lengths = np.add.reduceat(sizes, edges[:-1] - edges[0]) - self.trailer
+        lengths = _lengths(self.shard, edges) - self.trailer
         return lengths * (np.minimum(lengths, edges[1:] - edges[:-1]) >= self.min_sentences)
 
     def _sentence_starts(self, sentences: range, low: int, high: int) -> list[int]:
@@ -116,6 +115,16 @@ class Chunks:
                 starts.append(start)
                 start += size
         return starts
+
+
+def _lengths(shard: Shard, edges: Longs) -> Longs:
+    """Return the tokens between neighbouring sequence numbers. Where two are equal, the entry means nothing."""
+    num_sentences = edges[-1] - edges[0]
+    if num_sentences > _BOOK_SENTENCES * len(edges):
+        return np.diff([shard.start(edge) for edge in edges.tolist()])
+    sizes = np.zeros(num_sentences + 1, np.int64)  # the spare entry lets the last documents be empty
+    sizes[:-1] = shard.sizes[edges[0] : edges[-1]]
+    return np.add.reduceat(sizes, edges[:-1] - edges[0])
 
 
 def _nearest(ascending: list[int], offset: int, reach: int) -> int:

@@ -56,3 +56,8 @@ def test_chunks_are_found_across_blocks_of_which_some_are_unusable(tmp_path):
     assert [chunk.start for chunk in pickle.loads(pickled)] == expected
     assert (chunks.num_usable_documents, chunks.num_tokens) == (len(expected), 4 * (len(lengths) - 1))
     assert len(pickled) < 1000
+
+
+def test_documents_of_very_many_sentences(tmp_path):
+    chunks = Chunks(shard_of(tmp_path, [[2] * 1000, [], [5] * 600]), range(3), 1000)
+    assert [(chunk.start, chunk.stop) for chunk in chunks] == [(n, n + 1000) for n in range(0, 5000, 1000)]

@@ -13,8 +13,8 @@ def halves(chunk: Chunk, chance: float) -> tuple[range, range]:
 def stranger(chunks: Chunks, own: Chunk, length: int, chance: float) -> range:
     """Return about `length` tokens from another document than that of `own`.
 
-    Like a true second half, they run from the start of a sentence to the end of a chunk, so that neither their
-    length nor their edges give the label away.
+    Like a true second half, they run from the start of a sentence to the end of a chunk, so that their edges
+    do not give the label away.
     """
     number = int(chance * (len(chunks) - len(own.siblings)))
     other = chunks[number if number < own.siblings.start else number + len(own.siblings)]
