@@ -1,0 +1,105 @@
+"""The metric values that a store still lacks, in batches, with no step of any key handed out twice."""
+
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
+from typing import NamedTuple
+
+from raymega.tracking.reporter import Record
+
+BATCH_VALUES = 1000  # MLflow's limit for a request
+MAX_QUEUED_RECORDS = 20_000
+
+
+class Value(NamedTuple):
+    key: str
+    value: float
+    timestamp_ms: int
+    step: int
+
+
+class Backlog:
+    """One thread may `add` and `rewind` while another takes batches.
+
+    A store cannot replace a value, so each key has a mark, its highest step so far, and only later steps pass.
+    """
+
+    def __init__(self, history: Callable[[], Iterable[Record]]) -> None:
+        self._history = history
+        self._lock = threading.Lock()
+        self._queue: deque[Record] = deque()
+        self._behind = True  # the history may hold lines that the queue does not
+        self._marks: dict[str, int] = {}
+        self._source: Iterator[Value] = iter(())
+        self._batch: list[Value] = []
+
+    def add(self, record: Record) -> None:
+        """Queue a line that is in the history already."""
+        with self._lock:
+            if len(self._queue) >= MAX_QUEUED_RECORDS:
+                self._queue.clear()
+                self._behind = True
+            self._queue.append(dict(record))
+
+    def rewind(self, step: int) -> None:
+        """Forget queued lines after `step`, which are about to come again."""
+        with self._lock:
+            self._queue = deque(record for record in self._queue if record["step"] <= step)
+
+    def restart(self, marks: Mapping[str, int]) -> None:
+        """Begin anew, for a store that holds each key up to its step in `marks`."""
+        self._marks, self._source, self._batch = dict(marks), iter(()), []
+        with self._lock:
+            self._behind = True
+
+    def batch(self) -> list[Value]:
+        """Return the next values to send, and the very same ones until `sent` is called.
+
+        A request that seemed to fail may have been applied; MLflow drops a repeat only if it is identical.
+        """
+        try:
+            for _ in range(2):
+                self._batch = self._batch or list(islice(self._source, BATCH_VALUES))
+                if self._batch:
+                    break
+                self._source = self._unsent(dict(self._marks))
+        except Exception:
+            self.restart(self._marks)
+            raise
+        return self._batch
+
+    def sent(self) -> None:
+        self._marks.update((value.key, value.step) for value in self._batch)
+        self._batch = []
+
+    def _unsent(self, marks: dict[str, int]) -> Iterator[Value]:
+        for record in self._records():
+            for value in _values(record):
+                if value.step > marks.get(value.key, -1):
+                    marks[value.key] = value.step
+                    yield value
+
+    def _records(self) -> Iterator[Record]:
+        while True:
+            with self._lock:
+                behind, self._behind = self._behind, False
+                record = self._queue.popleft() if self._queue and not behind else None
+            if behind:
+                yield from self._history()
+            elif record is None:
+                return
+            else:
+                yield record
+
+
+def _values(record: Record) -> Iterator[Value]:
+    numbers = {key: value for key, value in record.items() if key not in ("step", "time")}
+    if "tokens" in record and record.get("seconds"):
+        numbers["tokens_per_second"] = record["tokens"] / record["seconds"]
+    timestamp_ms = round(1000 * record.get("time", time.time()))
+    for key, value in numbers.items():
+        if isinstance(value, int | float) and math.isfinite(value):
+            yield Value(key, float(value), timestamp_ms, record["step"])

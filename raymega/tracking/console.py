@@ -1,0 +1,142 @@
+"""A run's progress on standard output: one live line on a terminal, plain lines anywhere else."""
+
+import time
+from collections import deque
+from contextlib import suppress
+
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from raymega.tracking.reporter import Record, Status
+
+_SPEED_STEPS = 50
+_REDRAW_SECONDS = 0.1
+_BAR_WIDTH = 30
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Go quiet, where rich would exit: training does not depend on a reader."""
+        self.quiet = True
+
+
+class ConsoleReporter:
+    """Shows steps, evaluations and events. Off a terminal: the first step, every `log_every`-th and the last."""
+
+    def __init__(self, total_steps: int, log_every: int) -> None:
+        self._total_steps = total_steps
+        self._log_every = log_every
+        self._console = _Console(soft_wrap=False)
+        self._live: Live | None = None
+        self._drawn_at = 0.0
+        self._recent: deque[Record] = deque(maxlen=_SPEED_STEPS)
+        self._num_steps = 0  # since the workers started
+        self._unshown = False
+
+    def metrics(self, record: Record) -> None:
+        with suppress(OSError):
+            if "loss" in record:
+                self._step(record)
+            else:
+                scores = (f"{key} {_number(value)}" for key, value in record.items() if key not in ("step", "time"))
+                self._print("  ".join([self._position(record["step"]), *scores]), "cyan")
+
+    def event(self, record: Record) -> None:
+        with suppress(OSError):
+            message = str(record.get("message", ""))
+            if record["event"] == "start":
+                self._show_latest()
+                self._num_steps = 0
+            if record.get("level") == "warning":
+                self._print(f"warning: {message}", "bold yellow")
+            elif record["event"] == "checkpoint":
+                self._print(f"{self._position(record['step'])}  saved {record['path']}", "dim")
+            elif message:
+                self._print(message)
+
+    def close(self, status: Status) -> None:
+        with suppress(OSError):
+            self._show_latest()
+            self._stop_live()
+
+    def _step(self, record: Record) -> None:
+        self._num_steps += 1
+        # The first step pays for start-up, so it counts only until there is a second.
+        if self._num_steps <= 2:
+            self._recent.clear()
+        self._recent.append(record)
+        self._unshown = True
+        if self._console.is_interactive:
+            due = time.monotonic() - self._drawn_at >= _REDRAW_SECONDS
+        else:
+            due = record["step"] % self._log_every == 0
+        if due or self._num_steps == 1 or record["step"] == self._total_steps:
+            self._show_latest()
+        if record["step"] == self._total_steps:
+            self._stop_live()
+
+    def _show_latest(self) -> None:
+        if not self._unshown:
+            return
+        self._unshown = False
+        if not self._console.is_interactive:
+            self._print(self._summary())
+            return
+        if self._live is None:
+            self._live = Live(console=self._console, auto_refresh=False)
+            self._live.start()
+            self._console.show_cursor()  # A killed process could not bring it back.
+        self._live.update(self._line_with_bar(), refresh=True)
+        self._drawn_at = time.monotonic()
+
+    def _stop_live(self) -> None:
+        if self._live is not None:
+            live, self._live = self._live, None
+            live.stop()
+
+    def _line_with_bar(self) -> Table:
+        summary = self._summary()
+        cells: list[Text | ProgressBar] = [Text(summary, no_wrap=True, overflow="crop")]
+        width = min(_BAR_WIDTH, self._console.width - len(summary) - 2)
+        if width >= 5:
+            cells.append(ProgressBar(self._total_steps, self._recent[-1]["step"], width))
+        line = Table.grid(padding=(0, 2))
+        line.add_row(*cells)
+        return line
+
+    def _summary(self) -> str:
+        latest = self._recent[-1]
+        parts = [self._position(latest["step"]), f"loss {_number(latest['loss'])}"]
+        if seconds := sum(record["seconds"] for record in self._recent):
+            tokens = sum(record["tokens"] for record in self._recent)
+            left = max(0, self._total_steps - latest["step"]) * seconds / len(self._recent)
+            parts += [f"{tokens / seconds:,.0f} tokens/s", f"{_duration(left)} left"]
+        if latest.get("skipped"):
+            parts.append("(skipped)")
+        return "  ".join(parts)
+
+    def _position(self, step: int) -> str:
+        return f"step {step:>{len(str(self._total_steps))}}/{self._total_steps}"
+
+    def _print(self, line: str, style: str = "") -> None:
+        encoding = self._console.encoding
+        printable = line.encode(encoding, "backslashreplace").decode(encoding)
+        self._console.print(Text(printable, style), soft_wrap=True)
+
+
+def _number(value: object) -> str:
+    if value is None:
+        return "not finite"
+    return f"{value:.4f}" if isinstance(value, float) else str(value)
+
+
+def _duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days}d {hours:02}h"
+    return f"{hours}h {minutes:02}m" if hours else f"{minutes}m {seconds:02}s"
