@@ -1,0 +1,131 @@
+"""`raymega prepare`."""
+
+import dataclasses
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+from raymega.prepare import report as reports
+from raymega.prepare.options import DocumentRule, Format, PrepareOptions, TrainedKind
+
+_SHOWN_SKIPS = 10
+
+_tokenizer = partial(typer.Option, rich_help_panel="Tokenizer", show_default=False)
+_input = partial(typer.Option, rich_help_panel="Input", show_default=False)
+_output = partial(typer.Option, rich_help_panel="Output", show_default=False)
+
+
+def prepare(
+    inputs: Annotated[
+        list[str],
+        typer.Argument(metavar="INPUT...", help="Files or folders: text, JSON Lines, CSV or Parquet, gzipped or not."),
+    ],
+    out: Annotated[str, _output(metavar="PREFIX", help="Write PREFIX.bin, PREFIX.idx and PREFIX.tokenizer/.")],
+    tokenizer: Annotated[
+        str | None, _tokenizer(metavar="NAME_OR_PATH", help="A Hugging Face name or folder, or a vocabulary file.")
+    ] = None,
+    merges: Annotated[
+        str | None, _tokenizer(metavar="FILE", help="GPT-2's merges, if they do not lie beside the vocabulary.")
+    ] = None,
+    train_tokenizer: Annotated[TrainedKind | None, _tokenizer(help="Train a tokenizer on the input.")] = None,
+    vocab_size: Annotated[int | None, _tokenizer(metavar="N", help="Entries of the trained tokenizer.")] = None,
+    lowercase: Annotated[
+        bool | None,
+        _tokenizer("--lowercase/--cased", help="Casing of a trained tokenizer (cased) or a vocab.txt (detected)."),
+    ] = None,
+    sentences: Annotated[bool, _output("--sentences", help="Store each sentence as a sequence, for BERT.")] = False,
+    eod: Annotated[
+        bool | None, _output("--eod/--no-eod", help="End each document with a token. On unless --sentences is.")
+    ] = None,
+    shuffle: Annotated[bool, _output("--shuffle", help="Store the documents in a random order.")] = False,
+    seed: Annotated[int | None, _output(metavar="N", help="Seed of --shuffle (0).")] = None,
+    file_format: Annotated[Format | None, _input("--format", help="Read every file so, whatever its name.")] = None,
+    text_key: Annotated[str | None, _input(metavar="NAME", help="The key or column with the text (text).")] = None,
+    documents: Annotated[
+        DocumentRule | None,
+        _input(help="What ends a document in plain text (blank, or line in a file with no blank lines)."),
+    ] = None,
+    encoding: Annotated[str | None, _input(metavar="NAME", help="For files in neither UTF-8 nor UTF-16.")] = None,
+    workers: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Ray workers (every CPU). The output never depends on it.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+) -> None:
+    """Turn raw text into a Megatron-compatible shard, with its tokenizer recorded beside it."""
+    options = PrepareOptions(
+        inputs=tuple(inputs),
+        out=out,
+        tokenizer=tokenizer,
+        merges=merges,
+        train_tokenizer=train_tokenizer,
+        vocab_size=vocab_size,
+        lowercase=lowercase,
+        sentences=sentences,
+        eod=eod,
+        shuffle=shuffle,
+        seed=seed,
+        format=file_format,
+        text_key=text_key,
+        documents=documents,
+        encoding=encoding,
+    )
+    from raymega.orchestration.prepare import map_on_ray
+    from raymega.prepare import pipeline
+
+    with progress_bar() as progress:
+        report = pipeline.prepare(options, ordered_map=partial(map_on_ray, workers=workers), progress=progress)
+    typer.echo(json.dumps(dataclasses.asdict(report), indent=2) if as_json else "\n".join(describe(report)))
+
+
+@contextmanager
+def progress_bar() -> Iterator[reports.Progress]:
+    """Show progress on standard error: a bar on a terminal, and elsewhere a line for each tenth."""
+    console = Console(stderr=True)
+    columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
+    logged: set[str] = set()
+
+    def log(stage: str, done: int, total: int | None) -> None:
+        line = f"{stage}: {10 * done // total * 10}%" if total else stage
+        if line not in logged:
+            logged.add(line)
+            console.print(line, highlight=False)
+
+    def draw(stage: str, done: int, total: int | None) -> None:
+        if not bar.tasks or bar.tasks[0].description != stage:
+            for task in bar.task_ids:
+                bar.remove_task(task)
+            bar.add_task(stage, total=total)
+        bar.update(bar.task_ids[0], completed=done)
+
+    if not console.is_terminal:
+        yield log
+        return
+    with Progress(*columns, console=console, transient=True) as bar:
+        yield draw
+
+
+def describe(report: reports.Report) -> Iterator[str]:
+    """Yield the lines of the report for a reader."""
+    yield f"Wrote {report.prefix}.bin, .idx and .tokenizer/ from {report.files:,} file(s) in {report.seconds:.1f} s"
+    yield f"  documents       {report.documents:,}"
+    if report.sequences != report.documents:
+        yield f"  sentences       {report.sequences:,}"
+    ending = f" (each document ends with {report.eod_token})" if report.eod_token else ""
+    yield f"  tokens          {report.tokens:,}{ending}"
+    yield f"  unknown tokens  {report.unknown_tokens:,} ({report.unknown_tokens / report.tokens:.2%})"
+    yield f"  vocabulary      {report.vocab_size:,}"
+    yield f"  skipped rows    {report.skipped:,}"
+    for row in report.skipped_rows[:_SHOWN_SKIPS]:
+        yield f"    {row.file}, line {row.line}: {row.reason}"
+    if report.skipped > _SHOWN_SKIPS:
+        yield f"    ... (--json lists the first {reports.MAX_LISTED_SKIPS:,}). In all:"
+        yield from (f"    {count:,} x {reason}" for reason, count in report.skipped_by_reason.items())
+    yield "Decoded from the shard:"
+    yield from (f"  {sample!r}" for sample in report.samples)  # repr keeps control characters off the terminal
+    yield from (f"Note: {note}" for note in report.notes)

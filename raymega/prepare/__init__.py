@@ -1,0 +1,1 @@
+"""Raw text to shards. Nothing here imports Ray or torch."""

@@ -1,0 +1,178 @@
+"""Text to a shard: read in order, encode in parallel, write in order."""
+
+import errno
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from raymega.data.indexed import Shard
+from raymega.data.shard_writer import ShardWriter
+from raymega.data.staging import staged
+from raymega.data.tokenizer import Tokenizer, record_tokenizer
+from raymega.data.tokenizer.record import record_path
+from raymega.errors import ConfigError, DataError
+from raymega.prepare.encode import Encoded, Encoder
+from raymega.prepare.options import PrepareOptions
+from raymega.prepare.reorder import shuffle_shard
+from raymega.prepare.report import Progress, Report, SkippedRow, Skips
+from raymega.prepare.rows import Document, Source
+from raymega.prepare.sources import RowStream, find_sources
+from raymega.prepare.vocabulary import obtain_tokenizer
+
+BATCH_CHARACTERS = 2**20
+_ROW_OVERHEAD = 64  # charged for each row, so that a batch of tiny or skipped rows is bounded too
+_SAMPLE_TOKENS = 40
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_SUSPICIOUS_UNKNOWN_SHARE = 0.02
+
+# Applies the encoder to each batch, and yields the results in order. It may read ahead, but not without bound.
+OrderedMap = Callable[[Encoder, Iterable[list[str]]], Generator[Encoded, None, None]]
+
+
+def map_in_process(encoder: Encoder, batches: Iterable[list[str]]) -> Generator[Encoded, None, None]:
+    yield from map(encoder, batches)
+
+
+def prepare(
+    options: PrepareOptions, *, ordered_map: OrderedMap = map_in_process, progress: Progress = lambda *_: None
+) -> Report:
+    """Write `PREFIX.bin`, `PREFIX.idx` and `PREFIX.tokenizer/`, all or none.
+
+    The options, the start of every input and the tokenizer are checked before `ordered_map` is called.
+    """
+    started = time.monotonic()
+    progress("Checking the input", 0, None)
+    sources, notes = find_sources(options)
+    _check_output(options.prefix, sources)
+    try:
+        with staged(options.prefix) as scratch:
+            tokenizer = obtain_tokenizer(options, sources, progress)
+            encoder = Encoder(tokenizer, options.sentences, _eod(options, tokenizer))
+            skips, unknown = _encode(RowStream(sources), encoder, scratch, ordered_map, progress)
+            if options.shuffle:
+                shuffle_shard(scratch, tokenizer.vocab_size, options.seed or 0, progress)
+            record_tokenizer(scratch, tokenizer)
+    except OSError as error:
+        if error.errno not in _DISK_FULL:
+            raise
+        raise DataError(f"cannot write {options.prefix}: {error.strerror}; free space or change --out") from None
+    shard = Shard(options.prefix)
+    return Report(
+        prefix=options.prefix,
+        files=len(sources),
+        documents=shard.num_documents,
+        sequences=shard.num_sequences,
+        tokens=shard.num_tokens,
+        unknown_tokens=unknown,
+        vocab_size=tokenizer.vocab_size,
+        eod_token=None if encoder.eod is None else tokenizer.token(encoder.eod),
+        skipped=skips.count,
+        skipped_by_reason=dict(skips.reasons.most_common()),
+        skipped_rows=tuple(skips.listed),
+        samples=_samples(shard, tokenizer),
+        notes=(*notes, *_remarks(options, sources, encoder, unknown / shard.num_tokens)),
+        seconds=round(time.monotonic() - started, 2),
+    )
+
+
+def _check_output(prefix: str, sources: list[Source]) -> None:
+    """Refuse to replace anything that is not an earlier shard."""
+    inputs = {os.path.realpath(source.path) for source in sources}
+    for path in (f"{prefix}.bin", f"{prefix}.idx"):
+        if os.path.isdir(path) or os.path.realpath(path) in inputs:
+            raise ConfigError(f"--out would replace {path}, which is a folder or an input; choose another prefix")
+    record = record_path(prefix)
+    if os.path.lexists(record.parent) and not os.path.isfile(record):
+        raise ConfigError(f"--out would replace {record.parent}, which raymega did not write; choose another prefix")
+
+
+def _eod(options: PrepareOptions, tokenizer: Tokenizer) -> int | None:
+    eod = tokenizer.special("eod")
+    if options.eod and eod is None:
+        raise ConfigError(f"--eod needs an end-of-document token, and tokenizer {options.tokenizer} has none")
+    return eod if options.eod or (options.eod is None and not options.sentences) else None
+
+
+@dataclass
+class _Origin:
+    """Where a batch came from. It stays in this process while the texts are away."""
+
+    places: list[tuple[str, int]] = field(default_factory=list)  # the file and line of each text
+    skipped: list[SkippedRow] = field(default_factory=list)
+    bytes_read: int = 0
+
+
+def _batches(rows: RowStream, origins: deque[_Origin]) -> Iterator[list[str]]:
+    texts: list[str] = []
+    origin, size = _Origin(), 0
+    for path, row in rows:
+        if isinstance(row, Document):
+            texts.append(row.text)
+            origin.places.append((path, row.line))
+            size += len(row.text)
+        else:
+            origin.skipped.append(SkippedRow(path, row.line, row.reason))
+        size += _ROW_OVERHEAD
+        if size >= BATCH_CHARACTERS:
+            origin.bytes_read = rows.bytes_read
+            origins.append(origin)
+            yield texts
+            texts, origin, size = [], _Origin(), 0
+    origin.bytes_read = rows.total_bytes
+    origins.append(origin)
+    yield texts
+
+
+def _encode(
+    rows: RowStream, encoder: Encoder, prefix: str, ordered_map: OrderedMap, progress: Progress
+) -> tuple[Skips, int]:
+    """Write the shard. Return the skipped rows and the number of unknown tokens."""
+    origins: deque[_Origin] = deque()
+    skips, unknown, unknown_id = Skips(), 0, encoder.tokenizer.special("unk")
+    progress("Tokenizing", 0, rows.total_bytes)
+    with (
+        ShardWriter(prefix, encoder.tokenizer.vocab_size) as writer,
+        closing(ordered_map(encoder, _batches(rows, origins))) as results,
+    ):
+        for encoded in results:
+            origin = origins.popleft()
+            writer.add(encoded.tokens, encoded.sizes, encoded.counts[encoded.counts > 0])
+            empty = [SkippedRow(*origin.places[i], "no tokens") for i in np.flatnonzero(encoded.counts == 0)]
+            for row in origin.skipped + empty:
+                skips.add(row)
+            if unknown_id is not None:
+                unknown += int(np.count_nonzero(encoded.tokens == unknown_id))
+            progress("Tokenizing", origin.bytes_read, rows.total_bytes)
+    if not writer.num_documents:
+        first = skips.listed[0]
+        raise DataError(f"all {skips.count:,} rows were skipped; {first.file}, line {first.line}: {first.reason}")
+    return skips, unknown
+
+
+def _samples(shard: Shard, tokenizer: Tokenizer) -> tuple[str, ...]:
+    samples = []
+    for document in sorted({0, shard.num_documents // 2, shard.num_documents - 1}):
+        start, end = (shard.start(int(sequence)) for sequence in shard.document_index[document : document + 2])
+        text = tokenizer.decode(shard.tokens[start:end][:_SAMPLE_TOKENS])
+        samples.append(text + " ..." if end - start > _SAMPLE_TOKENS else text)
+    return tuple(samples)
+
+
+def _remarks(options: PrepareOptions, sources: list[Source], encoder: Encoder, unknown_share: float) -> Iterator[str]:
+    size = encoder.tokenizer.vocab_size
+    if options.vocab_size is not None and size < options.vocab_size:
+        yield f"the text gave only {size:,} of the {options.vocab_size:,} vocabulary entries asked for"
+    if unknown_share > _SUSPICIOUS_UNKNOWN_SHARE:
+        yield f"{unknown_share:.1%} of the tokens are unknown; does the tokenizer suit this language and casing?"
+    if encoder.eod is None and options.eod is None and not options.sentences:
+        yield "the tokenizer has no end-of-document token, so none was appended; for BERT, use --sentences"
+    rules = [source.documents for source in sources if source.format == "text"]
+    if options.documents is None:
+        for rule, meaning in (("blank", "ends at a blank line"), ("line", "is one line")):
+            if rule in rules:
+                yield f"in {rules.count(rule)} plain text file(s) a document {meaning}; --documents changes that"

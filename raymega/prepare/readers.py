@@ -1,0 +1,128 @@
+"""Streaming readers for plain text, JSON Lines and Parquet."""
+
+import json
+from collections.abc import Iterator
+from itertools import count
+from typing import IO
+
+from raymega.errors import DataError
+from raymega.prepare.options import DocumentRule
+from raymega.prepare.rows import (
+    BAD_ENCODING,
+    MAX_CHARACTERS,
+    TOO_LONG,
+    Document,
+    Row,
+    Skip,
+    Source,
+    checked,
+    is_unicode,
+    match_key,
+    missing_key,
+    numbered_lines,
+)
+
+_PARQUET_BATCH_ROWS = 64
+
+
+def choose_document_rule(source: Source, stream: IO[bytes]) -> DocumentRule:
+    """Look for a blank line between two lines of text, no further than the longest document could reach."""
+    characters, after_blank = 0, False
+    for _, line in numbered_lines(stream, source.encoding):
+        if line is None or characters > MAX_CHARACTERS:
+            break
+        if not line.strip():
+            after_blank = characters > 0
+        elif after_blank:
+            return "blank"
+        else:
+            characters += len(line)
+    return "line"
+
+
+def read_plain_text(source: Source, stream: IO[bytes]) -> Iterator[Row]:
+    pending = _Lines()
+    for number, raw in numbered_lines(stream, source.encoding):
+        if raw is None or not is_unicode(raw):
+            yield Skip(number, TOO_LONG if raw is None else BAD_ENCODING)
+            continue
+        line = raw.rstrip()
+        if source.documents == "line":
+            if line:
+                yield Document(number, line)
+        elif not line and source.documents == "blank":
+            yield from pending.flush()
+        elif skip := pending.add(number, line):
+            yield skip
+    yield from pending.flush()
+
+
+class _Lines:
+    """The lines of the document being read."""
+
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._first = self._characters = 0
+
+    def add(self, number: int, line: str) -> Skip | None:
+        """Return a skip at the moment that the document passes the limit. Its later lines are dropped."""
+        if self._characters > MAX_CHARACTERS or not (line or self._lines):
+            return None
+        if not self._lines:
+            self._first = number
+        self._lines.append(line)
+        self._characters += len(line) + 1
+        return Skip(self._first, f"{TOO_LONG}; see --documents") if self._characters > MAX_CHARACTERS else None
+
+    def flush(self) -> Iterator[Document]:
+        if 0 < self._characters <= MAX_CHARACTERS:
+            yield Document(self._first, "\n".join(self._lines).rstrip())
+        self._lines, self._characters = [], 0
+
+
+def read_json_lines(source: Source, stream: IO[bytes]) -> Iterator[Row]:
+    decoder = json.JSONDecoder(strict=False)  # allows a raw tab in a string
+    first = True
+    for number, line in numbered_lines(stream, source.encoding):
+        if line is None:
+            yield Skip(number, TOO_LONG)
+        elif line := line.strip():
+            if first and (line == "{" or line.startswith(("[{", "[ {")) or line == "["):
+                raise DataError(
+                    f"{source.path} is one JSON value, not JSON Lines (an object on each line); "
+                    "convert an array with `jq -c '.[]'`, or indented objects with `jq -c .`"
+                )
+            first = False
+            yield _json_row(decoder, number, line, source.text_key)
+
+
+def _json_row(decoder: json.JSONDecoder, number: int, line: str, key: str) -> Row:
+    try:
+        record = decoder.decode(line)
+    except ValueError:
+        return Skip(number, "not valid JSON")
+    except RecursionError:
+        return Skip(number, "JSON nested too deeply")
+    if not isinstance(record, dict):
+        return Skip(number, "not a JSON object")
+    names = [key] if key in record else match_key(key, record)
+    return checked(number, record[names[0]]) if names else Skip(number, missing_key(key, "key", record))
+
+
+def read_parquet(source: Source, stream: IO[bytes]) -> Iterator[Row]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        file = pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+        names = match_key(source.text_key, file.schema_arrow.names)
+        if not names:
+            raise DataError(f"{source.path} has {missing_key(source.text_key, 'column', file.schema_arrow.names)}")
+        numbers = count(1)
+        for batch in file.iter_batches(_PARQUET_BATCH_ROWS, columns=names[:1], use_threads=False):
+            for value in batch.column(0).to_pylist():
+                # Some writers store text as bytes.
+                text = value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
+                yield checked(next(numbers), text)
+    except pa.ArrowException as error:
+        raise DataError(f"{source.path} is truncated, damaged or not Parquet: {error}") from None
