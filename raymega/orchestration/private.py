@@ -4,15 +4,15 @@ Ray has no switch for some of this, so a few of its private functions are replac
 name that has moved raises `AttributeError` before any process starts.
 """
 
-import functools
 import os
 import secrets
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 from raymega.errors import UserError
@@ -45,6 +45,10 @@ _UNUSED_PROCESSES = ("start_api_server", "start_monitor", "start_log_monitor", "
 # Ray's socket paths add about 70 bytes to the folder's, and the system allows 103 to 107.
 _LONGEST_TEMP_ROOT = 16
 
+# Ray would start an idle Python process for each core.
+_PRESTART_FLAG = "--num_prestart_python_workers="
+_MOST_PRESTARTED = 4
+
 
 @contextmanager
 def private_ray() -> Iterator[Path]:
@@ -63,6 +67,24 @@ def private_ray() -> Iterator[Path]:
             raise
 
 
+@contextmanager
+def ray_environment(settings: Mapping[str, str]) -> Iterator[None]:
+    """Set environment variables for a block, then restore them and any that Ray set meanwhile.
+
+    Others are not touched even for a moment, since another thread may be relying on them.
+    """
+    before = dict(os.environ)
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name in {*settings, "PYTHONBREAKPOINT", *(name for name in os.environ if name.startswith("RAY_"))}:
+            if name in before:
+                os.environ[name] = before[name]
+            else:
+                os.environ.pop(name, None)
+
+
 def _make_folder() -> Path:
     root = os.path.abspath(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir())
     usable = len(os.fsencode(root)) <= _LONGEST_TEMP_ROOT and os.access(root, os.W_OK)
@@ -76,7 +98,7 @@ def _authenticated_environment(folder: Path) -> Iterator[None]:
 
     own = {"RAY_TMPDIR": str(folder), "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     try:
-        with patch.dict(os.environ, PRIVACY_SETTINGS | _RUNTIME_SETTINGS | own):
+        with ray_environment(PRIVACY_SETTINGS | _RUNTIME_SETTINGS | own):
             _reload_settings()
             yield
     finally:
@@ -85,17 +107,21 @@ def _authenticated_environment(folder: Path) -> Iterator[None]:
 
 def _reload_settings() -> None:
     """Make Ray's core read the environment again: it caches its settings and its token."""
-    from ray import _raylet
+    from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
-    _raylet.Config.initialize("")
-    _raylet.AuthenticationTokenLoader.instance().reset_cache()
+    Config.initialize("")
+    AuthenticationTokenLoader.instance().reset_cache()
 
 
 @contextmanager
 def _lean_nodes(process_group: int) -> Iterator[None]:
     from ray._private import node, ray_constants, services, utils
 
-    start_process = functools.partial(services.ConsolePopen, process_group=process_group)
+    popen = services.ConsolePopen
+
+    def start_process(command: list[str], **options: Any) -> Any:
+        return popen([_limit_prestart(word) for word in command], process_group=process_group, **options)
+
     with ExitStack() as stack:
         stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
         stack.enter_context(patch.object(services, "ConsolePopen", start_process))
@@ -104,6 +130,12 @@ def _lean_nodes(process_group: int) -> Iterator[None]:
         for name in _UNUSED_PROCESSES:
             stack.enter_context(patch.object(node.Node, name, lambda *args, **kwargs: None))
         yield
+
+
+def _limit_prestart(word: str) -> str:
+    if not word.startswith(_PRESTART_FLAG):
+        return word
+    return f"{_PRESTART_FLAG}{min(int(word.removeprefix(_PRESTART_FLAG)), _MOST_PRESTARTED)}"
 
 
 def _keep_logs(folder: Path) -> None:

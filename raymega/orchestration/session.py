@@ -19,7 +19,7 @@ import psutil
 
 import raymega
 from raymega.errors import UserError
-from raymega.orchestration.private import private_ray
+from raymega.orchestration.private import private_ray, ray_environment
 
 _EMBEDDED_LABEL = "raymega-embedded"
 _OBJECT_STORE_BYTES = 2**30
@@ -57,7 +57,7 @@ def available_cores() -> int:
     from ray._private.utils import get_num_cpus
 
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(allowed, get_num_cpus(override_docker_cpu_warning=True)))
+    return max(1, min(allowed, int(get_num_cpus(override_docker_cpu_warning=True))))
 
 
 @contextmanager
@@ -132,7 +132,7 @@ def _init(**options: Any) -> None:
     from ray._private import utils
     from ray.job_config import JobConfig
 
-    job = JobConfig(_py_driver_sys_path=_import_roots())
+    job = JobConfig(_py_driver_sys_path=_import_roots()[::-1])  # A worker puts each in front of the one before.
     with patch.object(utils, "set_sigterm_handler", lambda handler: None):
         ray.init(job_config=job, log_to_driver=False, logging_level=logging.CRITICAL, **options)
     # Ray's core has put a native handler, which prints a stack trace, in front of Python's.
@@ -171,7 +171,7 @@ def _exit_on_sigterm() -> Iterator[None]:
 def _quiet() -> Iterator[None]:
     """Keep Ray's logs, warnings and progress bars off the terminal. Its log files are written as usual."""
     with ExitStack() as stack:
-        stack.enter_context(patch.dict(os.environ, _QUIET_SETTINGS))
+        stack.enter_context(ray_environment(_QUIET_SETTINGS))
         from ray._private import log, worker
         from ray.util.annotations import RayDeprecationWarning
 
