@@ -1,5 +1,10 @@
 """The exception family. The command line exits with status 2 on a `UserError` and 1 on any other."""
 
+MEMORY_ADVICE = (
+    "Lower layout.micro_batch or set layout.recompute=full, neither of which changes what is learned; "
+    "or spread the model with more workers or a higher layout.tensor"
+)
+
 
 class RaymegaError(Exception):
     """Base of every error that raymega raises on purpose. Its message is complete without a traceback."""
@@ -23,3 +28,15 @@ class CheckpointError(UserError):
 
 class TrainingError(RaymegaError):
     """Training started and cannot go on."""
+
+
+class DamagedCheckpoint(CheckpointError):
+    """A checkpoint's files do not match its manifest."""
+
+
+class Interrupted(RaymegaError):
+    """A signal ended the run, after it saved."""
+
+    def __init__(self, message: str, signal: int = 2) -> None:
+        super().__init__(message)
+        self.signal = signal

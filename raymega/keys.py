@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 MASK64 = 2**64 - 1
 _GOLDEN = 0x9E3779B97F4A7C15
 _INCREMENT = 0xDA3E39CB94B95BDB5851F42D4C957F2D  # any odd number serves
+_SEED = np.random.SeedSequence(0)
 
 
 def derive(*parts: int | str) -> int:
@@ -32,12 +33,14 @@ class Draws:
     """A random stream that is cheap to re-key: make one, then `start` it for each sample. Not thread-safe."""
 
     def __init__(self) -> None:
-        self._bits = np.random.PCG64DXSM(0)
+        self._bits = np.random.PCG64DXSM(_SEED)
 
-    def start(self, key: int) -> "Draws":
-        """Rewind to the beginning of the stream that `key` names."""
+    def start(self, key: int, skip: int = 0) -> "Draws":
+        """Go to the stream that `key` names, `skip` draws in."""
         state = {"state": fold(key, 0) << 64 | key, "inc": _INCREMENT}
         self._bits.state = {"bit_generator": "PCG64DXSM", "state": state, "has_uint32": 0, "uinteger": 0}  # type: ignore[typeddict-item]
+        if skip:
+            self._bits.advance(skip)
         return self
 
     def raw(self, count: int) -> NDArray[np.uint64]:

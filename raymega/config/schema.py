@@ -136,6 +136,19 @@ class OptimConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class GuardConfig:
+    """What happens to a bad step. A step whose loss or gradient is not finite is always skipped."""
+
+    max_skips: int = setting(10, "Non-finite steps in a row (in fp16, at the lowest scale) to roll back.", at_least=1)
+    max_rollbacks: int = setting(2, "Most rollbacks in a run, for any cause.", at_least=0)
+    rollback_steps: int = setting(10, "Steps before a fault whose updates a rollback leaves out.", at_least=0)
+    spike: Literal["ignore", "skip", "rollback"] = setting("ignore", "What to do when the loss jumps.")
+    spike_sigmas: float = setting(6.0, "A spike lies this many deviations above the recent mean.", above=0)
+    spike_window: int = setting(100, "Steps that make up the recent mean.", at_least=2, at_most=10_000)
+    max_spikes: int = setting(10, "Most spikes skipped in a run; later ones are trained on.", at_least=0)
+
+
+@dataclass(frozen=True, kw_only=True)
 class TrainConfig:
     """The length and arithmetic of the run."""
 
@@ -144,6 +157,8 @@ class TrainConfig:
     global_batch: int = setting(32, "Samples in a step, on any number of workers.", at_least=1, at_most=2**24)
     precision: Precision = setting("fp32", "Type of the activations. Weights are kept in fp32 (fp64 for fp64).")
     seed: int = setting(1234, "Fixes the weights, the data order, the masks and dropout.")
+    skip_steps: tuple[int, ...] = setting((), "Steps whose batches are scored but not learned from.", at_least=1)
+    guard: GuardConfig = field(default_factory=GuardConfig)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,9 +176,15 @@ class LayoutConfig:
 class ClusterConfig:
     """The workers."""
 
-    workers: int | Literal["auto"] = setting("auto", "Workers: auto is every GPU, or one model replica.", at_least=1)
+    workers: int | tuple[int, int] | Literal["auto"] = setting(
+        "auto", "N, or [min, max] for an elastic run. auto is every GPU, or one model replica on CPUs.", at_least=1
+    )
     threads_per_worker: int | Literal["auto"] = setting("auto", "CPU threads; auto shares the cores.", at_least=1)
     device: Literal["auto", "cpu", "cuda"] = setting("auto", "auto is cuda where the cluster has GPUs.")
+    grow_seconds: float = setting(10.0, "How long room for more workers must last before the run grows.", at_least=0)
+    silence_seconds: float = setting(15.0, "A worker that is unreachable for this long is lost.", at_least=2)
+    hang_seconds: float = setting(600.0, "Ranks that make no progress for this long are restarted.", at_least=2)
+    max_restarts: int = setting(5, "Crashes or hangs in a row, with no step between, that are retried.", at_least=0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -172,6 +193,13 @@ class RunConfig:
 
     dir: str = setting("runs/default", "The run folder.")
     checkpoint_every: int = setting(100, "Steps between checkpoints; 0 saves only at the end.", at_least=0)
+    checkpoint_minutes: float | None = setting(30.0, "Also save when this long has passed since the last.", above=0)
+    async_save: bool = setting(True, "Write checkpoints from a copy in memory while training goes on.")
+    keep_last: int | None = setting(5, "Newest checkpoints to keep; null keeps all.", at_least=1)
+    keep_best: int = setting(1, "Checkpoints with the best `best_metric` to keep as well.", at_least=0)
+    best_metric: str = setting("valid_loss", "An evaluation metric. Lower is better for a loss, else higher.")
+    accept_changes: bool = setting(False, "Resume although the rate, length, batch or blend was changed.")
+    branch_from: str | None = setting(None, "A checkpoint of another run, from which this one starts.")
     eval_every: int = setting(100, "Steps between evaluations; 0 evaluates only at the end.", at_least=0)
     eval_samples: int = setting(256, "Most validation samples to score: always the same ones.", at_least=1)
     log_every: int = setting(10, "Steps between progress lines when the output is not a terminal.", at_least=1)

@@ -1,7 +1,7 @@
 """The map from a position in the run to a sample: source, then epoch, then shuffled slot."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 from raymega.data.blend import Blend
@@ -38,15 +38,26 @@ class Stream:
     size: int
     key: int
     shuffle_block: int = 1
+    origin: tuple[int, ...] = ()  # samples that each source gave before this blend took over; none if it always held
+
+    def continuing(self, origin: tuple[int, ...]) -> "Stream":
+        """Return the stream that, from position `sum(origin)`, carries each source on from where `origin` left it."""
+        return replace(self, origin=origin)
+
+    def taken(self, position: int) -> tuple[int, ...]:
+        """Return how many samples each source has given before `position`."""
+        counts = self.blend.counts(position - sum(self.origin))
+        return tuple(map(sum, zip(counts, self.origin or [0] * len(counts), strict=True)))
 
     def samples(self, indices: Sequence[int]) -> list[Sample]:
         draws = Draws()  # one for each call, so that threads share nothing
         samples_key, sources_key = derive(self.key, "samples"), derive(self.key, "sources")
-        samples = []
+        samples, first = [], sum(self.origin)
         for index in map(int, indices):  # NumPy's integers would overflow
-            if index < 0:
+            if index < first:
                 raise IndexError(f"a stream has no position {index}")
-            number, taken = self.blend.locate(index)
+            number, taken = self.blend.locate(index - first)
+            taken += self.origin[number] if self.origin else 0
             source = self.sources[number]
             assert source is not None
             epoch, place = divmod(taken, source.size)

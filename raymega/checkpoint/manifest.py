@@ -1,0 +1,102 @@
+"""The index of a checkpoint, which is also its commit marker. It is JSON: loading a checkpoint runs no code."""
+
+import json
+import zlib
+from dataclasses import asdict, dataclass
+from typing import IO, Any, NamedTuple
+
+from raymega.errors import CheckpointError, DamagedCheckpoint
+from raymega.storage import Place
+
+FORMAT, VERSION = "raymega-checkpoint", 1
+FILE = "manifest.json"
+
+
+class Stored(NamedTuple):
+    """One box of a tensor, and where its bytes lie."""
+
+    offset: list[int]
+    shape: list[int]
+    file: str
+    start: int
+    size: int
+    crc32: int
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    shape: list[int]
+    dtype: str  # as safetensors names it
+    boxes: list[Stored]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    config: dict[str, Any]
+    fingerprint: dict[str, str]
+    progress: dict[str, Any]
+    metrics: dict[str, float | None]  # of the evaluation at this step, if there was one
+    time: float
+    files: dict[str, int]  # sizes
+    tensors: dict[str, StoredTensor]
+
+    @property
+    def step(self) -> int:
+        return int(self.progress["step"])
+
+    def to_bytes(self) -> bytes:
+        body = asdict(self)
+        return _canonical({"format": FORMAT, "version": VERSION, "crc32": zlib.crc32(_canonical(body)), "body": body})
+
+
+def read_manifest(folder: Place) -> Manifest:
+    """Return the manifest, having checked it and the size of each file that it lists."""
+    try:
+        document = json.loads((folder / FILE).read())
+        version, checksum, body = document["version"], document["crc32"], document["body"]
+        newer = document["format"] == FORMAT and version > VERSION
+    except FileNotFoundError:
+        raise DamagedCheckpoint(f"{folder} has no {FILE}") from None
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise DamagedCheckpoint(f"{folder / FILE} is not a checkpoint's manifest") from None
+    if newer:
+        raise CheckpointError(f"{folder} has format version {version}, and this raymega reads {VERSION}; upgrade it")
+    if zlib.crc32(_canonical(body)) != checksum:
+        raise DamagedCheckpoint(f"{folder / FILE} fails its checksum")
+    sizes = {entry.name: entry.size for entry in folder.entries()}
+    for name, size in body["files"].items():
+        if sizes.get(name) != size:
+            found = f"has {sizes[name]} bytes, not {size}" if name in sizes else "is missing"
+            raise DamagedCheckpoint(f"{folder / name} {found}")
+    tensors = {
+        name: StoredTensor(tensor["shape"], tensor["dtype"], [Stored(*box) for box in tensor["boxes"]])
+        for name, tensor in body["tensors"].items()
+    }
+    if strays := {box.file for tensor in tensors.values() for box in tensor.boxes} - body["files"].keys():
+        raise DamagedCheckpoint(f"{folder / FILE} points outside the checkpoint, at {min(strays)}")
+    return Manifest(**body | {"tensors": tensors})
+
+
+def read_box(folder: Place, file: IO[bytes], box: Stored) -> bytearray:
+    """Return a box's bytes from its open file, having checked them."""
+    data = bytearray(box.size)
+    file.seek(box.start)
+    if file.readinto(data) != box.size or zlib.crc32(data) != box.crc32:  # type: ignore[attr-defined]
+        raise DamagedCheckpoint(f"{folder / box.file} fails its checksum near byte {box.start}")
+    return data
+
+
+def verify(folder: Place) -> Manifest:
+    """Return the manifest, having read and checked every tensor."""
+    manifest = read_manifest(folder)
+    boxes = [box for tensor in manifest.tensors.values() for box in tensor.boxes]
+    for name in manifest.files:
+        with (folder / name).reader() as file:
+            for box in boxes:
+                if box.file == name:
+                    read_box(folder, file, box)
+    return manifest
+
+
+def _canonical(data: Any) -> bytes:
+    return json.dumps(data, separators=(",", ":")).encode()

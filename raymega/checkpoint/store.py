@@ -1,0 +1,119 @@
+"""A run's `checkpoints` folder: naming, committing, finding and pruning. Only the driver changes what is committed."""
+
+import contextlib
+import re
+from collections.abc import Mapping
+
+from raymega.checkpoint.manifest import FILE, Manifest, read_manifest
+from raymega.config.schema import RunConfig
+from raymega.errors import DamagedCheckpoint
+from raymega.storage import LocalPlace, Place
+
+_FINAL = re.compile(r"step-(\d{6,})")
+_DRAFT = re.compile(r"\.partial-step-\d{6,}-[0-9a-f]{8}")
+_OURS = re.compile(r"rank-\d{5,}-[0-9a-f]{8}\.safetensors|\.manifest\.json\.[0-9a-f]{8}\.tmp")
+
+
+class Store:
+    def __init__(self, run_dir: Place) -> None:
+        self.root = run_dir / "checkpoints"
+        self._metrics: dict[int, Mapping[str, float | None]] = {}  # of the checkpoints that looked sound
+
+    def folder(self, step: int) -> Place:
+        return self.root / f"step-{step:06d}"
+
+    def draft(self, step: int, token: str) -> Place:
+        """Where ranks write. Object stores cannot rename, so there the manifest alone marks completion."""
+        return self.root / f".partial-step-{step:06d}-{token}" if self.root.local else self.folder(step)
+
+    def rank_file(self, step: int, token: str, rank: int) -> Place:
+        """The token differs for each start, so ranks that were given up for lost overwrite nothing."""
+        return self.draft(step, token) / f"rank-{rank:05d}-{token}.safetensors"
+
+    def steps(self) -> list[int]:
+        """Return the steps of the committed checkpoints, sound or not, oldest first."""
+        return [step for step in self._named() if self.root.local or (self.folder(step) / FILE).stat()]
+
+    def commit(self, manifest: Manifest, token: str) -> Place:
+        draft, final = self.draft(manifest.step, token), self.folder(manifest.step)
+        sizes = {entry.name: entry.size for entry in draft.entries()}
+        if missing := [name for name, size in manifest.files.items() if sizes.get(name) != size]:
+            raise FileNotFoundError(f"{draft / missing[0]} was written by a worker, but the driver cannot see it")
+        (draft / FILE).write(manifest.to_bytes())
+        if isinstance(draft, LocalPlace):
+            draft.rename(final.name)
+        self._metrics[manifest.step] = manifest.metrics
+        return final
+
+    def discard(self, step: int, token: str) -> None:
+        with contextlib.suppress(OSError):
+            _remove(self.draft(step, token))
+
+    def discard_drafts(self) -> None:
+        """Remove what unfinished saves left. Call it only while no rank is writing."""
+        for entry in self.root.entries():
+            if _DRAFT.fullmatch(entry.name):
+                _remove(self.root / entry.name)
+        for step in set(self._named()) - set(self.steps()):
+            _remove(self.folder(step))
+
+    def retire_after(self, step: int, damaged: Mapping[int, str]) -> None:
+        """Clear the way for a run that continues from `step`. On a disk, a damaged checkpoint is kept aside."""
+        for later in [later for later in self.steps() if later > step]:
+            folder = self.folder(later)
+            self._metrics.pop(later, None)
+            if isinstance(folder, LocalPlace) and later in damaged:
+                self._set_aside(folder, "damaged")
+            else:
+                self._delete(later)
+
+    def prune(self, run: RunConfig) -> None:
+        """Delete the sound checkpoints that are neither recent nor best. A damaged one counts as neither."""
+        if run.keep_last is None:
+            return
+        sound = [step for step in self.steps() if self._looks_sound(step)]
+        sign = 1 if "loss" in run.best_metric or "perplexity" in run.best_metric else -1
+        scores = {step: self._metrics[step].get(run.best_metric) for step in sound}
+        ranked = sorted((sign * score, step) for step, score in scores.items() if score is not None)
+        keep = {*sound[-run.keep_last :], *(step for _, step in ranked[: run.keep_best])}
+        for step in sound:
+            if step not in keep:
+                self._delete(step)
+
+    def _named(self) -> list[int]:
+        folders = [entry.name for entry in self.root.entries() if entry.size is None]
+        return sorted(int(match[1]) for name in folders if (match := _FINAL.fullmatch(name)))
+
+    def _looks_sound(self, step: int) -> bool:
+        if step not in self._metrics:
+            with contextlib.suppress(DamagedCheckpoint):
+                self._metrics[step] = read_manifest(self.folder(step)).metrics
+        return step in self._metrics
+
+    def _delete(self, step: int) -> None:
+        """The checkpoint stops being one in a single operation, so that a crash here leaves no damaged one."""
+        folder = self.folder(step)
+        self._metrics.pop(step, None)
+        if not isinstance(folder, LocalPlace):
+            _remove(folder)
+        elif all(entry.name == FILE or _OURS.fullmatch(entry.name) for entry in folder.entries()):
+            folder.rename(self.draft(step, "0" * 8).name)
+            _remove(self.draft(step, "0" * 8))
+        else:
+            _remove(self._set_aside(folder, "pruned"))  # someone's own file is in there
+
+    def _set_aside(self, folder: LocalPlace, reason: str) -> Place:
+        name = f"{reason}-{folder.name}"
+        while (self.root / name).stat():
+            name += "+"
+        folder.rename(name)
+        return self.root / name
+
+
+def _remove(folder: Place) -> None:
+    """Delete raymega's own files, the manifest first, and the folder if that empties it."""
+    (folder / FILE).delete()
+    for entry in folder.entries():
+        if _OURS.fullmatch(entry.name):
+            (folder / entry.name).delete()
+    folder.delete()

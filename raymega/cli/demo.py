@@ -1,0 +1,67 @@
+"""`raymega demo`."""
+
+import shlex
+import shutil
+import sys
+from typing import TYPE_CHECKING
+
+from raymega.cli.arguments import Overrides
+
+if TYPE_CHECKING:
+    from raymega.run.run import Summary
+
+_CONFIG = {
+    "task": {"kind": "bert"},
+    "model": {"style": "megatron-bert", "num_layers": 2, "hidden_size": 128, "num_heads": 4},
+    "data": {"seq_len": 64, "split": "95,5,0"},
+    "optim": {"lr": 3e-3, "warmup_steps": 50},
+    "train": {"steps": 1000, "global_batch": 32},
+    "layout": {"tensor": 2},
+    "run": {"dir": "runs/demo", "checkpoint_every": 250, "eval_every": 250, "log_every": 50},
+}
+
+
+def demo(overrides: Overrides = None) -> None:
+    """Train a tokenizer and a small BERT on two workers, on text that ships with Python."""
+    from raymega.cli.script import with_demo_text
+    from raymega.config.load import load_config
+    from raymega.orchestration.train import train
+
+    config = load_config(_CONFIG, overrides or ())
+    if not config.data.paths:
+        print("Training a tokenizer on Python's language reference, and writing shards.", flush=True)
+        config = with_demo_text(config)
+    _conclude(train(config))
+
+
+def _conclude(summary: "Summary") -> None:
+    from raymega.run.folder import CONFIG
+    from raymega.run.record import METRICS
+    from raymega.storage import place
+    from raymega.tracking.curve import plot
+    from raymega.tracking.journal import read_records
+
+    folder = place(summary.dir)
+    points = [(line["step"], line["loss"]) for line in read_records(folder / METRICS) if line.get("loss") is not None]
+    print(f"\nTraining loss\n{plot(points, min(100, shutil.get_terminal_size().columns), 14)}\n")
+    if summary.tracking_uri is not None and summary.tracking_uri.startswith("sqlite"):
+        print(f"Open MLflow:\n  {_command('mlflow')} ui --backend-store-uri {shlex.quote(summary.tracking_uri)}")
+    elif summary.tracking_uri is not None:
+        print(f"Open MLflow at {summary.tracking_uri}")
+    raymega = _command("raymega")
+    print(
+        "Train on your own text (.txt, .jsonl, .csv or .parquet):\n"
+        f"  {raymega} prepare my-text/ --out corpus/mine --train-tokenizer wordpiece --vocab-size 16000 --sentences\n"
+        f"  {raymega} train {shlex.quote(str(folder / CONFIG))} data.paths=corpus/mine run.dir=runs/mine"
+    )
+
+
+def _command(name: str) -> str:
+    """Return how to type one of this environment's programs, which need not be on the PATH."""
+    from os.path import relpath
+    from pathlib import Path
+
+    own = Path(sys.executable).with_name(name)
+    if shutil.which(name) == str(own) or not own.exists():
+        return name
+    return shlex.quote(min(str(own), relpath(own), key=len))

@@ -1,0 +1,33 @@
+"""The `raymega` command."""
+
+from typing import Annotated
+
+import typer
+
+from raymega import __version__
+from raymega.cli.demo import demo
+from raymega.cli.exits import exit_status
+from raymega.cli.prepare import prepare
+from raymega.cli.train import train
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (demo, prepare, train):
+    app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"raymega {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Elastic, Megatron-style training on Ray. Start with `raymega demo`."""
+
+
+def main() -> None:
+    with exit_status():
+        app(prog_name="raymega")

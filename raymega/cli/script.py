@@ -1,0 +1,58 @@
+"""The command line of a script that builds its config in Python, such as those in `experiments/`."""
+
+import sys
+from dataclasses import replace
+from typing import Any
+
+import psutil
+
+from raymega.cli.exits import exit_status
+from raymega.config.architecture import Architecture
+from raymega.config.load import load_config, parse_overrides
+from raymega.config.schema import Config
+from raymega.orchestration.train import train
+from raymega.prepare.demo_text import VOCAB_SIZE, prepare_demo_text
+from raymega.storage import place
+
+_TRIAL = {"train.steps": 3, "train.global_batch": 4, "data.seq_len": 64, "optim.warmup_steps": 0, "run.eval_samples": 4}
+_BYTES_PER_PARAMETER = 24  # weight, gradient and two moments, with room for a step's temporaries
+
+
+def run_experiment(config: Config) -> None:
+    """Train `config` with the overrides on the command line. Given no data, make a few steps on the demo text."""
+    with exit_status():
+        if {"-h", "--help"} & set(sys.argv[1:]):
+            print(f"{sys.modules['__main__'].__doc__}\nusage: python {sys.argv[0]} [section.key=value ...]")
+            return
+        overrides = parse_overrides(sys.argv[1:])
+        given = load_config(config, overrides)
+        train(given if given.data.paths else _trial(config, overrides))
+
+
+def with_demo_text(config: Config) -> Config:
+    prefix = prepare_demo_text(place(config.run.dir) / "demo-text", sentences=config.task.kind != "gpt")
+    return replace(config, data=replace(config.data, paths=(prefix,)))
+
+
+def _trial(config: Config, overrides: dict[str, Any]) -> Config:
+    """What the user set stands; the rest is cut down to run anywhere in a minute or two."""
+    changes: dict[str, Any] = {**_TRIAL, "cluster.workers": "auto", "run.dir": f"{config.run.dir}-trial"}
+    changes |= {"data.weights": None, "data.tokenizer": None, "optim.loss_scale.initial": 1024}
+    trial = load_config(config, changes | overrides)
+    print(
+        f"No data.paths was given, so this is a trial on the demo text: {trial.train.steps} steps of "
+        f"{trial.train.global_batch} x {trial.data.seq_len} tokens. For the real job, add data.paths=PREFIX.",
+        flush=True,
+    )
+    model, memory = Architecture.of(trial, VOCAB_SIZE), psutil.virtual_memory().available
+    layer = model.hidden_size * (4 * model.hidden_size + (3 if model.gated else 2) * model.ffn_size)
+    needed = _BYTES_PER_PARAMETER * layer * model.num_layers
+    if needed > 0.6 * memory and "model.num_layers" not in overrides:
+        layers = 2 if 2 * needed / model.num_layers < 0.6 * memory else 1  # the same each time, so that a rerun resumes
+        print(
+            f"The model needs about {needed / 2**30:.0f} GiB to train, too much for this machine, "
+            f"so the trial shrinks it from {model.num_layers} layers to {layers}.",
+            flush=True,
+        )
+        trial = load_config(trial, {"model.num_layers": layers})
+    return with_demo_text(trial)

@@ -1,0 +1,95 @@
+"""The model's settings with every default filled in."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from raymega.config.decode import encode
+from raymega.config.schema import Activation, Config, ModelConfig, Norm, NormPlacement, Positions
+from raymega.errors import ConfigError
+
+_COMMON = {
+    "num_layers": 4,
+    "hidden_size": 256,
+    "num_heads": 4,
+    "dropout": 0.1,
+    "attention_dropout": 0.1,
+    "norm": "layernorm",
+    "norm_placement": "pre",
+    "norm_eps": 1e-5,
+    "embedding_norm": False,
+    "activation": "gelu_tanh",
+    "positions": "learned",
+    "bias": True,
+    "tied_head": True,
+    "init_std": 0.02,
+    "scaled_init": True,
+}
+STYLES: dict[str, dict[str, Any]] = {
+    "megatron-bert": _COMMON,
+    "gpt2": _COMMON,
+    "bert": _COMMON
+    | {"norm_placement": "post", "norm_eps": 1e-12, "embedding_norm": True, "activation": "gelu", "scaled_init": False},
+    "llama": _COMMON
+    | {"norm": "rmsnorm", "activation": "swiglu", "positions": "rotary", "bias": False, "tied_head": False}
+    | {"dropout": 0.0, "attention_dropout": 0.0},
+}
+_TASK_STYLES = {"bert": "megatron-bert", "gpt": "gpt2"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """What the model is built from. `ModelConfig` explains each field but the last two, which the task fixes."""
+
+    num_layers: int
+    hidden_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
+    ffn_size: int
+    vocab_size: int
+    max_positions: int | None
+    dropout: float
+    attention_dropout: float
+    norm: Norm
+    norm_placement: NormPlacement
+    norm_eps: float
+    embedding_norm: bool
+    activation: Activation
+    positions: Positions
+    rotary_base: float | None
+    bias: bool
+    tied_head: bool
+    init_std: float
+    scaled_init: bool
+    causal: bool
+    num_token_types: int
+
+    @property
+    def gated(self) -> bool:
+        return self.activation.endswith("glu")
+
+    @classmethod
+    def of(cls, config: Config, vocab_size: int) -> "Architecture":
+        values = encode(fill_model(config)) | {"vocab_size": vocab_size}
+        values |= {"causal": config.task.kind == "gpt", "num_token_types": 2 if config.task.kind == "bert" else 0}
+        return cls(**{field.name: values[field.name] for field in dataclasses.fields(cls)})
+
+
+def fill_model(config: Config) -> ModelConfig:
+    """Return `config.model` with the style's values, and those that follow from them, in place of nulls."""
+    given = {key: value for key, value in encode(config.model).items() if value is not None}
+    style = given.setdefault("style", _TASK_STYLES[config.task.kind])
+    values = STYLES[style] | given
+    hidden, heads = values["hidden_size"], values["num_heads"]
+    if "head_size" not in values and hidden % heads:
+        raise ConfigError(
+            f"model.num_heads={heads} does not divide model.hidden_size={hidden}; change one, or set model.head_size"
+        )
+    values.setdefault("head_size", hidden // heads)
+    values.setdefault("num_kv_heads", heads)
+    values.setdefault("ffn_size", 64 * -(-hidden // 24) if values["activation"].endswith("glu") else 4 * hidden)
+    for positions, key, default in [("learned", "max_positions", config.data.seq_len), ("rotary", "rotary_base", 1e4)]:
+        if values["positions"] == positions:
+            values.setdefault(key, default)
+    return ModelConfig(**values)

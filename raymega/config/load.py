@@ -1,0 +1,162 @@
+"""Reading a config from YAML and dotted overrides, and writing one."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import yaml
+
+from raymega.config.decode import SettingError, decode, encode
+from raymega.config.schema import Config
+from raymega.errors import ConfigError
+from raymega.text import read_text
+
+VERSION = 1
+MAX_BYTES = 2**20
+MAX_DEPTH = 16
+MAX_VALUES = 100_000  # counted after aliases are expanded
+
+ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
+Overrides = Sequence[str] | Mapping[str, Any]
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML whose numbers read as people mean them: 1e-8 is a number; 010, 1:30 and dates are not special."""
+
+    depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.depth += 1
+        if self.depth > MAX_DEPTH:
+            raise yaml.MarkedYAMLError(problem=f"nested over {MAX_DEPTH} deep", problem_mark=self.get_mark())
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
+
+_TAG = "tag:yaml.org,2002:"
+_Loader.yaml_implicit_resolvers = {
+    first: [(tag, form) for tag, form in resolvers if tag.removeprefix(_TAG) not in ("int", "float", "timestamp")]
+    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+_Loader.add_implicit_resolver(_TAG + "int", re.compile(r"^[-+]?(0|[1-9][0-9_]{0,40})$"), list("-+0123456789"))
+_Loader.add_implicit_resolver(
+    _TAG + "float",
+    re.compile(r"^[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+)$"),
+    list("-+0123456789."),
+)
+
+
+def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
+    """Return the config in a YAML file, a mapping or a `Config`, checked key by key.
+
+    `overrides` are `"optim.lr=1e-4"` strings, whose values are YAML, or a mapping of dotted keys to values.
+    """
+    lines: dict[str, int] = {}
+    if isinstance(source, Config | Mapping):
+        data = encode(source)
+    else:
+        data, lines = parse_yaml(read_text(os.fspath(source), limit=MAX_BYTES, what="config"), os.fspath(source))
+        data = {} if data is None else data
+        if not isinstance(data, dict):
+            raise ConfigError(f"{source} is not a raymega config: it must be YAML with sections such as `data:`")
+    if (version := data.pop("version", VERSION)) != VERSION:
+        raise ConfigError(f"the config has version {version!r}, and this raymega reads {VERSION}; upgrade raymega")
+    for key, value in parse_overrides(overrides).items():
+        _assign(data, key, value)
+        lines = {name: line for name, line in lines.items() if not f"{name}.".startswith(f"{key}.")}
+    try:
+        return decode(Config, data)
+    except SettingError as error:
+        place = f"{source}, line {lines[error.key]}: " if error.key in lines else ""
+        raise ConfigError(f"{place}{error}") from None
+
+
+def dump_config(config: Config) -> str:
+    """Return YAML that `load_config` reads back as `config`."""
+    return dump_yaml({"version": VERSION, **encode(config)})
+
+
+def dump_yaml(data: Any) -> str:
+    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Writes lists on one line."""
+
+
+_Dumper.add_representer(list, lambda dumper, items: dumper.represent_sequence(_TAG + "seq", items, flow_style=True))
+_Dumper.add_implicit_resolver(_TAG + "float", re.compile(r"^[-+]?[\d.]+[eE][-+]?\d+$"), list("-+0123456789."))
+
+
+def parse_overrides(overrides: Overrides) -> dict[str, Any]:
+    if isinstance(overrides, Mapping):
+        return encode(overrides)
+    values = {}
+    for text in overrides:
+        key, equals, value = text.partition("=")
+        if not equals or not key.strip() or key.startswith("-"):
+            raise ConfigError(f"{text!r} is not an override; write section.key=value, such as optim.lr=1e-4")
+        values[key.strip()] = parse_yaml(value, f"the override {key}")[0]
+    return values
+
+
+def parse_yaml(text: str, origin: str) -> tuple[Any, dict[str, int]]:
+    """Return the data in `text`, and the line of each dotted key."""
+    try:
+        loader = _Loader(text)
+        node = loader.get_single_node()
+        if node is None:
+            return None, {}
+        lines = _survey(node)
+        return loader.construct_document(node), lines
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        advice = "indent with spaces, not tabs" if "\\t" in str(error.problem) else "correct the YAML there"
+        raise ConfigError(f"{origin}{line}: {error.problem}; {advice}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise ConfigError(f"{origin} is not YAML: {str(error).splitlines()[0]}") from None
+
+
+def _survey(root: yaml.Node) -> dict[str, int]:
+    """Walk the document as it would expand, refusing repeated keys and runaway aliases."""
+    lines: dict[str, int] = {}
+    pending, count = [(root, "", 0)], 0
+    while pending:
+        node, path, depth = pending.pop()
+        count += 1
+        if count > MAX_VALUES or depth > MAX_DEPTH:
+            problem = f"expands to over {MAX_VALUES:,} values or {MAX_DEPTH} levels"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+        if isinstance(node, yaml.SequenceNode):
+            pending += [(item, f"{path}{index}.", depth + 1) for index, item in enumerate(node.value)]
+        elif isinstance(node, yaml.MappingNode):
+            for name, value in node.value:
+                key = f"{path}{name.value if isinstance(name, yaml.ScalarNode) else '?'}"
+                if key in lines:
+                    problem = f"{key} is already set on line {lines[key]}"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=name.start_mark)
+                lines[key] = name.start_mark.line + 1
+                pending.append((value, f"{key}.", depth + 1))
+    return lines
+
+
+def _assign(data: dict[str, Any], key: str, value: Any) -> None:
+    *sections, name = key.split(".")
+    for section in sections:
+        data[section] = dict(data[section]) if isinstance(data.get(section), dict) else {}
+        data = data[section]
+    if key == "task.kind" and data.get("kind", "bert") != value:
+        _drop_task_defaults(data)
+    data[name] = value
+
+
+def _drop_task_defaults(task: dict[str, Any]) -> None:
+    """Forget what the old task merely defaulted, so that `task.kind=gpt` works on a fully written config."""
+    try:
+        defaults = encode(decode(Config, {"task": {"kind": task.get("kind", "bert")}}).task)
+    except SettingError:
+        return
+    for name in [name for name, value in task.items() if name in defaults and defaults[name] == value]:
+        del task[name]

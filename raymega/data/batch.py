@@ -1,0 +1,90 @@
+"""Cutting a step's samples into each replica's micro-batches, and packing them with no padding."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from raymega.data.sample import Dataset, Ints, Sample
+
+
+@dataclass(frozen=True)
+class Stream:
+    """The tokens of several samples, back to back."""
+
+    ids: Ints  # [tokens]
+    lengths: Ints  # [samples]
+    positions: Ints | None = None
+    types: Ints | None = None
+    documents: Ints | None = None
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    indices: range  # the samples' positions in the run, which key their dropout
+    stream: Stream
+    wanted: Ints | None  # rows of the stream whose output the head reads; None for all
+    wanted_lengths: Ints | None  # [samples]
+    fields: dict[str, NDArray[np.generic]]
+    counts: dict[str, int]
+    filler: bool  # runs only so that every replica makes the same calls; counts for nothing
+
+    @property
+    def num_tokens(self) -> int:
+        return 0 if self.filler else len(self.stream.ids)
+
+
+@dataclass(frozen=True)
+class Share:
+    """One replica's part of any batch."""
+
+    replica: int
+    num_replicas: int
+    micro_batch: int
+
+    def cut(self, batch: range) -> list[range]:
+        """Return this replica's micro-batches. Every replica gets equally many, so some may be empty."""
+        most = -(-len(batch) // self.num_replicas)
+        return split_evenly(split_evenly(batch, self.num_replicas)[self.replica], -(-most // self.micro_batch))
+
+    def load(self, dataset: Dataset, batch: range) -> list[MicroBatch]:
+        parts = self.cut(batch)
+        first = parts[0].start
+        samples = dataset.samples(range(first, parts[-1].stop)) if parts[0] else []
+        return [
+            collate(samples[part.start - first : part.stop - first], part)
+            if part
+            else collate(dataset.samples(batch[:1]), batch[:1], filler=True)
+            for part in parts
+        ]
+
+
+def split_evenly(items: range, num_parts: int) -> list[range]:
+    """Cut into consecutive parts whose sizes differ by at most one, the larger first."""
+    size, extra = divmod(len(items), num_parts)
+    return [items[a:b] for a, b in pairwise(part * size + min(part, extra) for part in range(num_parts + 1))]
+
+
+def collate(samples: Sequence[Sample], indices: range, filler: bool = False) -> MicroBatch:
+    lengths = np.array([len(sample.ids) for sample in samples])
+    wanted = _join(samples, "wanted")
+    wanted_lengths = None
+    if wanted is not None:
+        wanted_lengths = np.array([len(sample.wanted) for sample in samples if sample.wanted is not None])
+        wanted = wanted + np.repeat(np.cumsum(lengths) - lengths, wanted_lengths)
+    ids = np.concatenate([sample.ids for sample in samples])
+    return MicroBatch(
+        indices=indices,
+        stream=Stream(ids, lengths, *(_join(samples, name) for name in ("positions", "types", "documents"))),
+        wanted=wanted,
+        wanted_lengths=wanted_lengths,
+        fields={name: np.concatenate([sample.fields[name] for sample in samples]) for name in samples[0].fields},
+        counts={term: 0 if filler else sum(sample.counts[term] for sample in samples) for term in samples[0].counts},
+        filler=filler,
+    )
+
+
+def _join(samples: Sequence[Sample], name: str) -> Ints | None:
+    return None if getattr(samples[0], name) is None else np.concatenate([getattr(s, name) for s in samples])

@@ -1,0 +1,77 @@
+"""A config made ready to run: checked, with its defaults filled in and its data opened. Imports no torch."""
+
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from raymega.config.architecture import Architecture, fill_model
+from raymega.config.check import check
+from raymega.config.schema import Config
+from raymega.data.sample import Dataset, Datasets
+from raymega.data.stream import Stream
+from raymega.engine.progress import Progress
+from raymega.storage import place
+from raymega.tasks.task import Task, task_of
+
+DEFAULT_STEPS = 200
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    task: Task
+    model: Architecture
+    data: Datasets
+    steps: int
+
+    @property
+    def last_step(self) -> int:
+        """The step after which this invocation ends."""
+        return min(self.steps, self.config.run.stop_at_step or self.steps)
+
+    def batches(self, step: int, samples: int) -> Iterator[tuple[int, range]]:
+        """Yield each step after `step`, by which `samples` were consumed, with the positions of its samples."""
+        size = self.config.train.global_batch
+        for done in range(self.last_step - step):
+            yield step + done + 1, range(samples + done * size, samples + (done + 1) * size)
+
+    def training_data(self, progress: Progress) -> Dataset:
+        train = self.data.train
+        return train.continuing(progress.blend_origin) if isinstance(train, Stream) else train
+
+    def for_workers(self) -> "Job":
+        return replace(self, data=replace(self.data, tokenizer=None))
+
+
+def plan_job(config: Config, task: Task | None = None) -> Job:
+    """Raise `UserError` for anything that can be known to be wrong before a worker starts."""
+    check(config)
+    config = _anchor_paths(config)
+    task = task or task_of(config)
+    data = task.load(config)
+    config = replace(config, model=fill_model(config))
+    train = config.train
+    limits = [train.steps] if train.steps else []
+    if train.epochs is not None:
+        limits.append(math.ceil(train.epochs * data.train.size / train.global_batch))
+    if not limits:
+        config = replace(config, train=replace(train, steps=DEFAULT_STEPS))
+    return Job(config, task, Architecture.of(config, data.vocab_size), data, min(limits, default=DEFAULT_STEPS))
+
+
+def _anchor_paths(config: Config) -> Config:
+    """Workers run in other folders, and the saved config may be read from anywhere."""
+
+    def anchor(path: str | None) -> str | None:
+        return str(place(path)) if path and os.path.exists(os.path.expanduser(path)) else path  # else a hub name
+
+    data, run = config.data, config.run
+    data = replace(
+        data,
+        paths=tuple(str(place(path)) for path in data.paths),
+        eval_paths=data.eval_paths and tuple(str(place(path)) for path in data.eval_paths),
+        tokenizer=anchor(data.tokenizer),
+        merges=anchor(data.merges),
+    )
+    return replace(config, data=data, run=replace(run, dir=str(place(run.dir)), branch_from=anchor(run.branch_from)))

@@ -1,0 +1,52 @@
+"""Choosing kernels and a micro-batch size for a device."""
+
+import ctypes
+import sys
+
+import torch
+
+from raymega.engine.job import Job
+from raymega.model.inputs import Kernels
+
+_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp64": torch.float64}
+# Beyond these, a larger micro-batch makes matrix products no faster and only takes memory.
+_CPU_TOKENS, _GPU_TOKENS = 2048, 16384
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def choose_kernels(job: Job, device: torch.device) -> Kernels:
+    config, gpu = job.config, device.type == "cuda"
+    dtype = _DTYPES.get(config.train.precision, torch.float32)
+    fast = gpu and dtype != torch.float64
+    return Kernels(
+        device=device,
+        dtype=dtype,
+        fused_attention=fast if config.model.attention_kernel == "auto" else config.model.attention_kernel == "fused",
+        hashed_dropout=gpu,
+        compiled=fast if config.layout.compile == "auto" else config.layout.compile,
+        row_multiple=64 if gpu else 16,
+    )
+
+
+def choose_micro_batch(job: Job, device: torch.device, num_local_params: int) -> int:
+    layout, seq_len, model = job.config.layout, job.config.data.seq_len, job.model
+    if layout.micro_batch != "auto":
+        return layout.micro_batch
+    if device.type != "cuda":
+        return max(1, _CPU_TOKENS // seq_len)
+    spare = 0.8 * torch.cuda.get_device_properties(device).total_memory - 20 * num_local_params
+    values = 6 * model.hidden_size + (4 * model.hidden_size + 3 * model.ffn_size) / layout.tensor  # per token and block
+    kept = values + model.num_layers * (model.hidden_size if layout.recompute == "full" else values)
+    token_bytes = kept * _DTYPES.get(job.config.train.precision, torch.float32).itemsize
+    return max(1, int(min(_GPU_TOKENS, spare / token_bytes)) // seq_len)
+
+
+def tune_process(job: Job, device: torch.device) -> None:
+    """Set what is global to a process that does nothing but train."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.backends.cuda.matmul.allow_tf32 = job.config.train.precision == "tf32"
+    elif sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        # By default glibc returns each large tensor to the kernel, and the next step faults it in again.
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

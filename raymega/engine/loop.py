@@ -1,0 +1,185 @@
+"""The training loop of one rank."""
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch.distributed as dist
+
+from raymega.checkpoint.manifest import read_manifest
+from raymega.checkpoint.store import Store
+from raymega.checkpoint.tensors import read_pieces
+from raymega.data.batch import MicroBatch
+from raymega.engine.engine import Engine, Measured
+from raymega.engine.feed import Feed, StepData, prefetch
+from raymega.engine.guard import Guard, Verdict
+from raymega.engine.job import Job
+from raymega.engine.messages import Ended, Event, Link, Loaded, Message, Metrics, Start, Tick
+from raymega.engine.saver import Saver
+from raymega.engine.stragglers import Stragglers
+from raymega.errors import DamagedCheckpoint
+from raymega.optim.scaling import LossScale
+from raymega.optim.schedule import learning_rate
+from raymega.parallel.mesh import Mesh
+from raymega.storage import place
+
+
+class Loop:
+    """Every method that steps, evaluates or loads is collective over the world."""
+
+    def __init__(self, job: Job, start: Start, mesh: Mesh, link: Link) -> None:
+        self.job, self.start, self.world, self.link = job, start, mesh.world, link
+        config = job.config
+        self.engine = Engine(job, mesh)
+        self.guard = Guard(config, start.rollbacks)
+        self.saver = Saver(Store(place(config.run.dir)), start.token, mesh.world, link)
+        self.stragglers = Stragglers(mesh.world.size)
+        scale = start.progress.loss_scale or LossScale.initial(config.optim.loss_scale)
+        self.progress = replace(start.progress, loss_scale=scale if config.train.precision == "fp16" else None)
+        self._saved_at = time.monotonic()
+        self._busy_seconds = 0.0
+
+    def run(self, feed: Feed) -> Ended:
+        if damage := self._load():
+            return Ended("damaged", self.progress.step, damage)
+        self._tell(Loaded(self.world.size, self._summary()))
+        if self.start.save_first:
+            self._save(last=False)
+        dataset = self.job.training_data(self.progress)
+        steps = self.job.batches(self.progress.step, self.progress.samples)
+        try:
+            with contextlib.closing(prefetch(feed(dataset, self.engine.share, steps))) as data:
+                return self._train(data)
+        finally:
+            self.saver.wait()
+
+    def _train(self, data: Iterator[StepData]) -> Ended:
+        run = self.job.config.run
+        while (step := self.progress.step + 1) <= self.job.last_step:
+            verdict, pause, overdue = self._step(data)
+            if verdict.leave_out:
+                return Ended("rollback", step, verdict.note, verdict.leave_out)
+            if step == self.job.steps or _due(step, run.eval_every):
+                self._evaluate()
+            last = step == self.job.last_step
+            if last or pause or overdue or _due(step, run.checkpoint_every):
+                self._save(last or pause)
+            if pause and not last:
+                return Ended("paused", step)
+        return Ended("done", self.progress.step)
+
+    def _step(self, data: Iterator[StepData]) -> tuple[Verdict, bool, bool]:
+        """Return the guard's verdict, whether to pause, and whether the clock calls for a checkpoint."""
+        began, before = time.perf_counter(), self.progress
+        item = next(data)
+        data_seconds = time.perf_counter() - began
+        assert (item.step, item.samples.start) == (before.step + 1, before.samples), "the feed lost its place"
+        scale = before.loss_scale.value if before.loss_scale else 1.0
+        measured = self.engine.backward(item.batches, scale, self._signals())
+        verdict = self.guard.judge(before, len(item.samples), measured.loss, measured.grad_norm)
+        self.progress = verdict.progress
+        lr = learning_rate(self.job.config.optim, before.step, self.job.steps)
+        if verdict.apply:
+            self.engine.update(lr, self.progress.updates, measured.grad_norm, scale)
+        self._busy_seconds = data_seconds + self.engine.stopwatch.take()["forward"]
+        details = {"data_seconds": data_seconds, "streamed": int(item.streamed), "skipped": int(not verdict.apply)}
+        details |= {"loss_scale": scale} if before.loss_scale else {}
+        self._tell(Metrics(self._record(measured, lr, time.perf_counter() - began) | details))
+        pause, overdue, *busy = measured.shared
+        self._remark(verdict, item, busy)
+        self.link.send(Tick())
+        return verdict, pause > 0, overdue > 0
+
+    def _signals(self) -> list[float]:
+        """What only this rank knows. It rides on the step's last reduction, so that all ranks act on it together."""
+        minutes = self.job.config.run.checkpoint_minutes
+        overdue = minutes is not None and time.monotonic() - self._saved_at > 60 * minutes
+        busy = [self._busy_seconds * (rank == self.world.rank) for rank in range(self.world.size)]
+        return [self.link.pause_requested(), overdue, *busy]
+
+    def _record(self, measured: Measured, lr: float, seconds: float) -> dict[str, Any]:
+        return {
+            "step": self.progress.step,
+            "loss": _finite(measured.loss),
+            "lr": lr,
+            "grad_norm": _finite(measured.grad_norm),
+            "tokens": measured.tokens,
+            "seconds": seconds,
+            "workers": self.world.size,
+            "time": time.time(),
+            "samples": self.progress.samples,
+            "tflops": measured.flops / seconds / self.world.size / 1e12,
+            **{f"{term}_loss": _finite(loss) for term, loss in measured.losses.items()},
+        }
+
+    def _remark(self, verdict: Verdict, item: StepData, busy: list[float]) -> None:
+        if verdict.note and not verdict.leave_out:
+            details = {"step": item.step, "samples": [item.samples.start, item.samples.stop], "level": "warning"}
+            self._tell(Event("guard" if verdict.apply else "skip", verdict.note, details))
+        for rank in self.stragglers.observe(busy):
+            message = (
+                f"Rank {rank} is slow: data and forward take it {busy[rank]:.2f} s a step, "
+                f"against {min(busy):.2f} s on the fastest rank."
+            )
+            self._tell(Event("slow", message, {"step": item.step, "rank": rank, "level": "warning"}))
+
+    def _evaluate(self) -> None:
+        if (dataset := self.job.data.valid) is None:
+            return
+        began, share = time.perf_counter(), self.engine.share
+        samples, size = range(min(dataset.size, self.job.config.run.eval_samples)), self.job.config.train.global_batch
+
+        def batches() -> Iterator[MicroBatch]:
+            for first in samples[::size]:
+                yield from share.load(dataset, samples[first : first + size])
+                self.link.send(Tick())
+
+        losses = self.engine.evaluate(prefetch(batches()))
+        record = {"step": self.progress.step, "valid_loss": _finite(sum(losses.values()) if losses else math.nan)}
+        record |= {f"valid_{term}_loss": _finite(loss) for term, loss in losses.items()}
+        self._tell(Metrics(record | {"eval_seconds": time.perf_counter() - began, "time": time.time()}))
+
+    def _save(self, last: bool) -> None:
+        self.saver.save(self.engine.state(), self.progress, background=self.job.config.run.async_save and not last)
+        self._saved_at = time.monotonic()
+
+    def _load(self) -> str | None:
+        """Return what is wrong with the checkpoint, if any rank finds it damaged."""
+        damage: list[str | None] = [None] * self.world.size
+        try:
+            if self.start.checkpoint is None:
+                self.engine.initialise()
+            else:
+                folder = place(self.start.checkpoint)
+                read_pieces(folder, read_manifest(folder), self.engine.state(), lambda: self.link.send(Tick()))
+        except DamagedCheckpoint as error:
+            damage[self.world.rank] = str(error)
+        if self.world.size > 1:
+            dist.all_gather_object(damage, damage[self.world.rank])
+        return next(filter(None, damage), None)
+
+    def _summary(self) -> str:
+        mesh, batch = self.engine.mesh, self.job.config.train.global_batch
+        parts = self.engine.share.cut(range(batch))
+        idle = max(0, mesh.data.size - batch) * mesh.tensor.size
+        return (
+            f"{self.engine.num_parameters / 1e6:,.1f}M parameters on {self.world.size} {mesh.device.type} "
+            f"worker{'s' * (self.world.size > 1)} (tensor {mesh.tensor.size} x data {mesh.data.size}), "
+            f"micro-batch {len(parts[0])}" + (f"; a batch of {batch} leaves {idle} of them idle" if idle else "")
+        )
+
+    def _tell(self, message: Message) -> None:
+        """Send what every rank knows, once."""
+        if self.world.rank == 0:
+            self.link.send(message)
+
+
+def _due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None  # JSON has no NaN

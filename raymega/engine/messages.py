@@ -1,0 +1,81 @@
+"""What passes between the driver, which keeps the run's record, and the ranks, which compute."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+from raymega.checkpoint.manifest import StoredTensor
+from raymega.engine.progress import Progress
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where a group of ranks begins."""
+
+    token: str  # names this start's files
+    progress: Progress
+    checkpoint: str | None = None  # None starts from fresh weights
+    save_first: bool = False  # a branch copies its origin, so that it no longer depends on it
+    rollbacks: tuple[tuple[int, int], ...] = ()  # first and last step of each stretch whose updates are left out
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """Every rank holds its state."""
+
+    workers: int
+    summary: str
+
+
+@dataclass(frozen=True)
+class Metrics:
+    record: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Event:
+    kind: str
+    message: str
+    details: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Part:
+    """One rank's share of a checkpoint is written, or has failed."""
+
+    progress: Progress
+    rank: int
+    num_ranks: int
+    file: str
+    size: int
+    tensors: dict[str, StoredTensor]
+    stall_seconds: float
+    seconds: float
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Tick:
+    """A sign of progress."""
+
+
+@dataclass(frozen=True)
+class Ended:
+    """The ranks stopped, by agreement."""
+
+    reason: Literal["done", "paused", "rollback", "damaged"]
+    step: int
+    detail: str = ""
+    leave_out: tuple[int, int] = (0, 0)  # for a rollback
+
+
+Message = Loaded | Metrics | Event | Part | Tick
+
+
+class Link(Protocol):
+    """A rank's line to the driver. Messages of one rank arrive in order."""
+
+    def send(self, message: Message) -> None:
+        """Callable from any thread, and never waits for the driver."""
+
+    def pause_requested(self) -> bool:
+        """Whether to save and end. Ranks may learn of it at different steps."""

@@ -1,0 +1,60 @@
+"""Writing this rank's part of a checkpoint, while training goes on."""
+
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+
+import torch
+
+from raymega.checkpoint.store import Store
+from raymega.checkpoint.tensors import write_pieces
+from raymega.engine.messages import Link, Part, Tick
+from raymega.engine.progress import Progress
+from raymega.parallel.mesh import Group
+from raymega.parallel.spec import Piece
+
+
+class Saver:
+    """One save is in flight at a time. Ranks exchange nothing: the driver commits when it has every part."""
+
+    def __init__(self, store: Store, token: str, world: Group, link: Link) -> None:
+        self.store, self.token, self.world, self.link = store, token, world, link
+        self._writer = ThreadPoolExecutor(1, "raymega-save")
+        self._pending: Future[None] | None = None
+        self._copies: dict[str, torch.Tensor] = {}
+
+    def save(self, state: Mapping[str, Piece], progress: Progress, background: bool) -> None:
+        began = time.perf_counter()
+        self.wait()
+        pieces = {name: piece for name, piece in state.items() if piece.owned and piece.data.numel()}
+        if background:
+            pieces = self._snapshot(pieces)
+            self._pending = self._writer.submit(self._write, pieces, progress, began, time.perf_counter() - began)
+        else:
+            self._write(pieces, progress, began, None)
+
+    def wait(self) -> None:
+        if self._pending is not None:
+            self._pending.result()
+
+    def _snapshot(self, pieces: Mapping[str, Piece]) -> dict[str, Piece]:
+        """The buffers are kept: faulting in fresh memory would take longer than the copy."""
+        for name, piece in pieces.items():
+            if name not in self._copies:
+                data = piece.data
+                self._copies[name] = torch.empty(data.shape, dtype=data.dtype, pin_memory=data.is_cuda)
+            self._copies[name].copy_(piece.data, non_blocking=True)
+        if any(piece.data.is_cuda for piece in pieces.values()):
+            torch.cuda.synchronize()
+        return {name: replace(piece, data=self._copies[name]) for name, piece in pieces.items()}
+
+    def _write(self, pieces: Mapping[str, Piece], progress: Progress, began: float, stall: float | None) -> None:
+        file, error = self.store.rank_file(progress.step, self.token, self.world.rank), None
+        try:
+            size, index = write_pieces(file, pieces, lambda: self.link.send(Tick()))
+        except (OSError, FloatingPointError) as failure:
+            size, index, error = 0, {}, str(failure)
+        seconds = time.perf_counter() - began
+        stall = seconds if stall is None else stall
+        self.link.send(Part(progress, self.world.rank, self.world.size, file.name, size, index, stall, seconds, error))

@@ -1,0 +1,41 @@
+"""Timing the phases of a step without waiting for the device."""
+
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+
+class Stopwatch:
+    def __init__(self, device: torch.device) -> None:
+        self._gpu = device.type == "cuda"
+        self._spans: list[tuple[str, Any, Any]] = []
+
+    @contextlib.contextmanager
+    def __call__(self, phase: str) -> Iterator[None]:
+        start = self._mark()
+        yield
+        self._spans.append((phase, start, self._mark()))
+
+    def take(self) -> dict[str, float]:
+        """Return the seconds in each phase since the last call. A span that a GPU has not finished comes next time."""
+        seconds: dict[str, float] = defaultdict(float)
+        spans, self._spans = self._spans, []
+        for phase, start, end in spans:
+            if not self._gpu:
+                seconds[phase] += end - start
+            elif end.query():
+                seconds[phase] += start.elapsed_time(end) / 1000
+            else:
+                self._spans.append((phase, start, end))
+        return seconds
+
+    def _mark(self) -> Any:
+        if not self._gpu:
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event

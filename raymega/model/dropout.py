@@ -1,0 +1,99 @@
+"""Dropout whose mask depends on the sample and the site, never on the rank or the micro-batch."""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from raymega.keys import Draws, fold
+
+_LEVELS = 2**16  # a mask element is one 16-bit draw, so rates are rounded to 1/65,536
+_MASK32 = 2**32 - 1
+
+
+def threshold_of(rate: float) -> int:
+    return min(round(rate * _LEVELS), _LEVELS - 1)
+
+
+def gain_of(rate: float) -> float:
+    return _LEVELS / (_LEVELS - threshold_of(rate))
+
+
+def draw_keep(draws: Draws, key: int, rate: float, shape: tuple[int, ...], first: int = 0) -> Tensor:
+    """Return a uint8 mask: slices `first` onwards, along dimension 0, of the endless one that `key` names."""
+    size = math.prod(shape[1:])
+    words = -(-size // 4)
+    bits = draws.start(key, skip=first * words).raw(shape[0] * words).view(np.uint16).reshape(shape[0], 4 * words)
+    return torch.from_numpy((bits[:, :size] >= threshold_of(rate)).view(np.uint8)).view(shape)
+
+
+@dataclass(frozen=True)
+class StreamNoise:
+    """Masks from one random stream for each sample: the cheapest source on a CPU."""
+
+    keys: tuple[int, ...]  # [samples]
+    offsets: tuple[int, ...]  # [samples + 1]
+
+    def at(self, site: int) -> "StreamNoise":
+        return StreamNoise(tuple(fold(key, site) for key in self.keys), self.offsets)
+
+    def keep(self, x: Tensor, rate: float) -> Tensor:
+        draws, mask = Draws(), torch.zeros(x.shape, dtype=torch.uint8)
+        for key, (start, stop) in zip(self.keys, pairwise(self.offsets), strict=True):
+            mask[start:stop] = draw_keep(draws, key, rate, (stop - start, x.shape[1]))
+        return mask
+
+    def apply(self, x: Tensor, rate: float, residual: Tensor | None) -> Tensor:
+        return _Masked.apply(x, self.keep(x, rate), gain_of(rate), residual)
+
+
+@dataclass(frozen=True)
+class HashNoise:
+    """Masks from a hash of each token's key and the feature: elementwise, so it compiles into its neighbours."""
+
+    keys: Tensor  # [tokens], 32 bits each
+
+    def at(self, site: int) -> "HashNoise":
+        return HashNoise(mix32(self.keys ^ (fold(0, site) & _MASK32)))
+
+    def apply(self, x: Tensor, rate: float, residual: Tensor | None) -> Tensor:
+        features = mix32(torch.arange(1, x.shape[1] + 1, device=x.device))
+        y = x * (mix32(self.keys[:, None] ^ features) >> 16 >= threshold_of(rate)) * gain_of(rate)
+        return y if residual is None else residual + y
+
+
+Noise = StreamNoise | HashNoise
+
+
+def dropout(x: Tensor, rate: float, noise: Noise | None, site: int, residual: Tensor | None = None) -> Tensor:
+    """Return `residual + dropout(x)`. Evaluation passes no noise."""
+    if noise is None or rate == 0:
+        return x if residual is None else residual + x
+    return noise.at(site).apply(x, rate, residual)
+
+
+def mix32(z: Any) -> Any:
+    """Scramble 32-bit values held in int64 arrays or tensors. The factors are below 2^31, so nothing overflows."""
+    z = ((z ^ (z >> 16)) * 0x21F0AAAD) & _MASK32
+    z = ((z ^ (z >> 15)) * 0x735A2D97) & _MASK32
+    return z ^ (z >> 15)
+
+
+class _Masked(torch.autograd.Function):
+    """Keeps one byte an element for backward."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, keep: Tensor, gain: float, residual: Tensor | None) -> Tensor:
+        ctx.save_for_backward(keep)
+        ctx.gain = gain
+        y = keep.to(x.dtype)
+        return y.mul_(x).mul_(gain) if residual is None else torch.addcmul(residual, x, y, value=gain, out=y)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, Tensor | None]:
+        (keep,) = ctx.saved_tensors
+        return keep.to(grad.dtype).mul_(ctx.gain).mul_(grad), None, None, grad if ctx.needs_input_grad[3] else None

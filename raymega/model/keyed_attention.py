@@ -1,0 +1,118 @@
+"""Attention on packed rows, a sample and a block of queries at a time, with layout-independent dropout.
+
+It does no work on padding or beyond the causal edge, and a block's scores stay in the processor's cache.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from raymega.keys import Draws, fold
+from raymega.model.dropout import draw_keep, gain_of
+
+BLOCK = 128  # part of the masks' definition: changing it changes every run
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """Who attends to whom, and what is dropped."""
+
+    query_offsets: tuple[int, ...]
+    key_offsets: tuple[int, ...]
+    causal: bool
+    documents: Tensor | None  # [rows]
+    dropout_keys: tuple[int, ...] | None  # [samples]
+    rate: float
+    first_head: int  # this rank's, among all
+    recompute: bool
+
+
+@dataclass(frozen=True)
+class _Block:
+    queries: slice
+    keys: slice
+    dropout_key: int | None
+
+
+def keyed_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, pattern: Pattern) -> Tensor:
+    """Take and return [rows, heads, head_size]. Half-precision inputs are widened, as fused kernels do."""
+    wide = torch.promote_types(q.dtype, torch.float32)
+    keep_weights = torch.is_grad_enabled() and not pattern.recompute
+    return _Attention.apply(q.to(wide) * scale, k.to(wide), v.to(wide), pattern, keep_weights).to(q.dtype)
+
+
+def _blocks(pattern: Pattern) -> Iterator[_Block]:
+    spans = zip(pairwise(pattern.query_offsets), pairwise(pattern.key_offsets), strict=True)
+    for sample, ((first, last), (key_first, key_last)) in enumerate(spans):
+        for start in range(first, last, BLOCK):
+            stop = min(start + BLOCK, last)
+            key = fold(pattern.dropout_keys[sample], start - first) if pattern.dropout_keys else None
+            yield _Block(slice(start, stop), slice(key_first, stop if pattern.causal else key_last), key)
+
+
+class _Scorer:
+    """Computes the attention weights of a block, and its dropout mask."""
+
+    def __init__(self, q: Tensor, k: Tensor, pattern: Pattern) -> None:
+        self.q, self.k, self.pattern = q, k, pattern  # [heads, rows, head_size]
+        self.draws = Draws()
+        self.future = q.new_full((BLOCK, BLOCK), -torch.inf).triu_(1) if pattern.causal else None
+
+    def __call__(self, block: _Block) -> tuple[Tensor, Tensor | None]:
+        pattern = self.pattern
+        scores = torch.bmm(self.q[:, block.queries], self.k[:, block.keys].transpose(1, 2))
+        if self.future is not None:
+            size = scores.shape[1]
+            scores[:, :, -size:] += self.future[:size, :size]
+        if pattern.documents is not None:
+            scores.masked_fill_(pattern.documents[block.queries, None] != pattern.documents[block.keys], -torch.inf)
+        if block.dropout_key is None:
+            return scores.softmax(-1), None
+        keep = draw_keep(self.draws, block.dropout_key, pattern.rate, tuple(scores.shape), pattern.first_head)
+        return scores.softmax(-1), keep.to(scores.device)
+
+
+def _drop(weights: Tensor, keep: Tensor | None) -> Tensor:
+    return weights if keep is None else keep.to(weights.dtype).mul_(weights)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, keep_weights: bool) -> Tensor:
+        scorer = _Scorer(q.transpose(0, 1), k.transpose(0, 1), pattern)
+        result = torch.zeros_like(q)
+        out, values, kept = result.transpose(0, 1), v.transpose(0, 1), []
+        for block in _blocks(pattern):
+            weights, keep = scorer(block)
+            out[:, block.queries] = torch.bmm(_drop(weights, keep), values[:, block.keys])
+            if keep_weights:
+                kept += [weights, keep]
+        if pattern.dropout_keys:
+            result *= gain_of(pattern.rate)
+        ctx.pattern = pattern
+        ctx.save_for_backward(q, k, v, result, *kept)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
+        pattern, saved = ctx.pattern, ctx.saved_tensors
+        (q, k, v, out), kept = (tensor.transpose(0, 1) for tensor in saved[:4]), saved[4:]
+        grad = grad.transpose(0, 1)
+        expected = (grad * out).sum(-1, keepdim=True)  # the softmax's correction term
+        if pattern.dropout_keys:
+            grad = grad * gain_of(pattern.rate)
+        dq, dk, dv = torch.zeros_like(q), torch.zeros_like(k), torch.zeros_like(v)
+        scorer = _Scorer(q, k, pattern)
+        for index, block in enumerate(_blocks(pattern)):
+            weights, keep = kept[2 * index : 2 * index + 2] if kept else scorer(block)
+            queries, keys, dropped = block.queries, block.keys, _drop(weights, keep)
+            dv[:, keys] += torch.bmm(dropped.transpose(1, 2), grad[:, queries])
+            ds = torch.bmm(grad[:, queries], v[:, keys].transpose(1, 2))
+            ds.mul_(dropped).addcmul_(weights, expected[:, queries], value=-1)
+            dq[:, queries] = torch.bmm(ds, k[:, keys])
+            dk[:, keys] += torch.bmm(ds.transpose(1, 2), q[:, queries])
+        return dq.transpose(0, 1), dk.transpose(0, 1), dv.transpose(0, 1), None, None

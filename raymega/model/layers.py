@@ -1,0 +1,119 @@
+"""Linear layers, embeddings and norms, whole or split over a tensor group."""
+
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from raymega.config.architecture import Architecture
+from raymega.model.products import linear
+from raymega.parallel.collectives import leave
+from raymega.parallel.mesh import Group
+from raymega.parallel.spec import Layer, ParamSpec
+
+VOCAB_MULTIPLE = 64  # rows on each rank; GPUs multiply unaligned matrices slowly
+
+
+class Linear(Layer):
+    """With `split="out"` each rank computes some outputs. With `"in"` it takes those, and the results are summed."""
+
+    def __init__(
+        self,
+        in_size: int,
+        out_size: int,
+        tensor: Group,
+        *,
+        std: float,
+        bias: bool = True,
+        split: Literal["in", "out"] | None = None,
+    ) -> None:
+        super().__init__(tensor)
+        self.sums_parts = split == "in" and tensor.size > 1
+        dim = {"out": 0, "in": 1, None: None}[split]
+        self.weight = self.declare("weight", ParamSpec((out_size, in_size), dim, std=std))
+        self.bias = self.declare("bias", ParamSpec((out_size,), 0 if split == "out" else None)) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.sums_parts:
+            return linear(x, self.weight, self.bias)
+        y = leave(linear(x, self.weight, None), self.tensor)
+        return y if self.bias is None else y + self.bias.to(y.dtype)
+
+
+class Norm(Layer):
+    def __init__(self, model: Architecture, tensor: Group) -> None:
+        super().__init__(tensor)
+        self.eps = model.norm_eps
+        self.weight = self.declare("weight", ParamSpec((model.hidden_size,), mean=1.0))
+        self.bias = self.declare("bias", ParamSpec((model.hidden_size,))) if model.norm == "layernorm" else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.bias is None:
+            return F.rms_norm(x, x.shape[-1:], self.weight.to(x.dtype), self.eps)
+        return F.layer_norm(x, x.shape[-1:], self.weight.to(x.dtype), self.bias.to(x.dtype), self.eps)
+
+
+class Table(Layer):
+    """A small embedding table that every rank holds."""
+
+    def __init__(self, num_rows: int, width: int, tensor: Group, std: float) -> None:
+        super().__init__(tensor)
+        self.weight = self.declare("weight", ParamSpec((num_rows, width), std=std))
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return _look_up(self.weight, ids)
+
+
+class Vocabulary(Layer):
+    """A matrix with a row for each token, split by rows over the tensor group."""
+
+    def __init__(self, model: Architecture, tensor: Group) -> None:
+        super().__init__(tensor)
+        spec = ParamSpec((model.vocab_size, model.hidden_size), 0, VOCAB_MULTIPLE, std=model.init_std)
+        self.weight = self.declare("weight", spec)
+        self.first = spec.local_offset(tensor)[0]
+        self.num_real = max(0, min(len(self.weight), model.vocab_size - self.first))  # rows that are not padding
+
+    def locate(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each id's row here, or any row where another rank has it, and which are here."""
+        rows = ids - self.first
+        return rows.clamp(0, len(self.weight) - 1), (rows >= 0) & (rows < self.num_real)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        """Collective over the tensor group."""
+        if self.tensor.size == 1:
+            return _look_up(self.weight, ids)
+        rows, here = self.locate(ids)
+        return leave(_look_up(self.weight, rows) * here[:, None], self.tensor)
+
+
+def gradient_of(param: Tensor) -> Tensor:
+    """Return the gradient to add into. Going through autograd would cost a vocabulary-sized temporary per use."""
+    if param.grad is None:
+        param.grad = torch.zeros_like(param)
+    return param.grad
+
+
+def add_rows(target: Tensor, rows: Tensor, values: Tensor) -> None:
+    """`target[rows] += values`, with repeated rows added in a fixed order."""
+    if target.device.type == "cpu":
+        target.index_add_(0, rows, values)
+    else:
+        target.index_put_((rows,), values, accumulate=True)  # sorts, where index_add_ would race
+
+
+def _look_up(weight: Tensor, ids: Tensor) -> Tensor:
+    return _LookUp.apply(weight, ids)
+
+
+class _LookUp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, ids: Tensor) -> Tensor:
+        ctx.weight, ctx.ids = weight, ids
+        return weight.index_select(0, ids)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
+        add_rows(gradient_of(ctx.weight), ctx.ids, grad)
+        return None, None

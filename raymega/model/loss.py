@@ -1,0 +1,128 @@
+"""Cross-entropy over a split vocabulary that never holds all the logits, and takes its gradients as it goes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from raymega.data.batch import split_evenly
+from raymega.model.inputs import Kernels
+from raymega.model.layers import Vocabulary, add_rows, gradient_of
+from raymega.model.products import outer_sum, product
+
+# Tokens in a chunk, and vocabulary rows in a tile. On a CPU a tile of logits should stay in the cache.
+_CPU_CHUNK, _CPU_TILE = 512, 1024
+_GPU_CHUNK = 8192
+
+
+def token_losses(
+    x: Tensor, labels: Tensor, vocabulary: Vocabulary, bias: Tensor | None, weight: Tensor, kernels: Kernels
+) -> tuple[Tensor, Tensor]:
+    """Return `weight` times the summed loss, and each token's loss. A label of -1 counts for nothing.
+
+    The gradients of the matrix and the bias are added in place during this call, so the first result must reach
+    `backward` unscaled. Collective over the tensor group.
+    """
+    return _TokenLosses.apply(x, _Softmax(vocabulary, bias, kernels), labels, weight, torch.is_grad_enabled())
+
+
+def _exponentiate(logits: Tensor, labels: Tensor, num_real: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Return exp(logits - peak), the peak and the sum of each row, leaving out the label and the padding."""
+    wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    if num_real < wide.shape[1]:
+        wide[:, num_real:] = -torch.inf
+    columns = labels.clamp(0, wide.shape[1] - 1)
+    wide.scatter_add_(1, columns[:, None], torch.where(columns == labels, -torch.inf, 0).to(wide.dtype)[:, None])
+    peak = wide.amax(1).clamp_(min=torch.finfo(wide.dtype).min)
+    total = wide.sub_(peak[:, None]).exp_().sum(1)
+    return wide.to(logits.dtype), peak, total
+
+
+@cache
+def _compiled_exponentiate() -> Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor, Tensor]]:
+    return torch.compile(_exponentiate)
+
+
+@dataclass(frozen=True)
+class _Tile:
+    rows: slice
+    exps: Tensor  # [tokens, rows]
+    peak: Tensor  # [tokens]
+    total: Tensor  # [tokens]
+
+
+class _Softmax:
+    """The label's logit is kept apart from the others, at full precision, so that p - 1 does not cancel in half."""
+
+    def __init__(self, vocabulary: Vocabulary, bias: Tensor | None, kernels: Kernels) -> None:
+        self.vocabulary, self.bias_param = vocabulary, bias
+        self.matrix = vocabulary.weight.detach().to(kernels.dtype)
+        self.bias = None if bias is None else bias.detach().to(kernels.dtype)
+        on_cpu = kernels.device.type == "cpu"
+        self.chunk_size, self.tile_size = (_CPU_CHUNK, _CPU_TILE) if on_cpu else (_GPU_CHUNK, len(self.matrix))
+        self.exponentiate = _compiled_exponentiate() if kernels.compiled and not on_cpu else _exponentiate
+
+    def chunk(self, x: Tensor, labels: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Return each token's loss and, given each token's weight, this rank's part of the gradient of `x`."""
+        group = self.vocabulary.tensor
+        tiles = [self._tile(x, labels, start) for start in range(0, len(self.matrix), self.tile_size)]
+        peaks, totals = torch.stack([tile.peak for tile in tiles]), torch.stack([tile.total for tile in tiles])
+        rows, here = self.vocabulary.locate(labels)
+        label_rows = self.matrix[rows].to(peaks.dtype)
+        target = (label_rows * x).sum(1) + (0 if self.bias is None else self.bias[rows])
+        peak, target = group.max(torch.stack([peaks.amax(0), target.masked_fill(~here, -torch.inf)]))
+        target = torch.where(labels >= 0, target, peak)
+        peak = torch.maximum(peak, target)
+        shares = (peaks - peak).exp_()  # [tiles, tokens]
+        others = group.sum((shares * totals).sum(0))
+        total = others + (target - peak).exp()
+        losses = (total.log() + peak - target) * (labels >= 0)
+        if weights is None:
+            return losses, None
+        miss = -weights * others / total * here  # the weight times (p - 1) at the label
+        dx = label_rows.mul_(miss[:, None])
+        add_rows(gradient_of(self.vocabulary.weight), rows, x * miss[:, None])
+        if self.bias_param is not None:
+            add_rows(gradient_of(self.bias_param), rows, miss)
+        for tile, factor in zip(tiles, shares * (weights / total), strict=True):
+            self._add_gradients(tile, factor, x, dx)
+        return losses, dx
+
+    def _tile(self, x: Tensor, labels: Tensor, start: int) -> _Tile:
+        rows = slice(start, start + self.tile_size)
+        logits = product(x, self.matrix[rows], None if self.bias is None else self.bias[rows])
+        local = labels - (self.vocabulary.first + start)
+        return _Tile(rows, *self.exponentiate(logits, local, max(0, self.vocabulary.num_real - start)))
+
+    def _add_gradients(self, tile: _Tile, factor: Tensor, x: Tensor, dx: Tensor) -> None:
+        """The gradient of a tile's logits is `factor[:, None] * exps`; the factor goes on the smaller operands."""
+        dx.addcmul_(product(tile.exps, self.matrix[tile.rows].t()), factor[:, None])
+        gradient_of(self.vocabulary.weight)[tile.rows] += outer_sum(tile.exps, (x * factor[:, None]).to(x.dtype))
+        if self.bias_param is not None:
+            gradient_of(self.bias_param)[tile.rows] += product(factor[None].to(x.dtype), tile.exps.t())[0]
+
+
+class _TokenLosses(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, softmax: _Softmax, labels: Tensor, weight: Tensor, training: bool
+    ) -> tuple[Tensor, Tensor]:
+        weight = weight.to(torch.promote_types(x.dtype, torch.float32))
+        losses, grads = [], []
+        for part in split_evenly(range(len(x)), max(1, -(-len(x) // softmax.chunk_size))):
+            rows = slice(part.start, part.stop)
+            loss, grad = softmax.chunk(x[rows], labels[rows], weight * (labels[rows] >= 0) if training else None)
+            losses.append(loss)
+            grads += [] if grad is None else [grad]
+        if training:
+            ctx.grad = softmax.vocabulary.tensor.sum(torch.cat(grads)).to(x.dtype)
+        each = torch.cat(losses)
+        ctx.mark_non_differentiable(each)
+        return weight * each.sum(), each
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> tuple[Tensor, None, None, None, None]:
+        return ctx.grad, None, None, None, None

@@ -1,0 +1,68 @@
+"""Matrix products, by the fastest kernel that this kind of processor has.
+
+The choice depends on the processor alone, never on a timing, so a resumed run rounds as the first did.
+"""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear` for a matrix `x`, with the weights cast to its type."""
+    weight = weight.to(x.dtype)
+    bias = None if bias is None else bias.to(x.dtype)
+    if x.device.type != "cpu" or (torch.compiler.is_compiling() and x.dtype.itemsize > 2):
+        return F.linear(x, weight, bias)
+    return _CpuLinear.apply(x, weight, bias)
+
+
+def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Return `a @ b.T + bias`, outside autograd."""
+    if a.device.type == "cpu":
+        if a.dtype.itemsize == 2 and not has_half_hardware(a.dtype):
+            # Exactly what half-precision hardware computes: rounded inputs, an fp32 sum, a rounded result.
+            return product(a.float(), b.float(), None if bias is None else bias.float()).to(a.dtype)
+        if a.dtype == torch.float32 and prefers_onednn() and a.numel() and b.numel():
+            return torch.ops.mkldnn._linear_pointwise(a, b, bias, "none", [], "")
+    return F.linear(a, b, bias)
+
+
+def outer_sum(grad: Tensor, x: Tensor) -> Tensor:
+    """Return `grad.T @ x`, maybe as a transposed view. oneDNN copies its left operand, so the narrower goes there."""
+    if grad.device.type == "cpu" and grad.shape[1] > x.shape[1]:
+        return product(x.t(), grad.t()).t()
+    return product(grad.t(), x.t())
+
+
+@cache
+def has_half_hardware(dtype: torch.dtype) -> bool:
+    flags = {"avx512_bf16", "amx_bf16", "bf16"} if dtype == torch.bfloat16 else {"avx512_fp16", "amx_fp16"}
+    return bool(flags & _processor())
+
+
+@cache
+def prefers_onednn() -> bool:
+    """MKL, torch's default, leaves AVX-512 unused on AMD processors; there oneDNN is twice as fast."""
+    return {"AuthenticAMD", "avx512f"} <= _processor() and torch.backends.mkldnn.is_available()
+
+
+def _processor() -> set[str]:
+    info = Path("/proc/cpuinfo")
+    return set(info.read_text().partition("\n\n")[0].split()) if info.exists() else set()
+
+
+class _CpuLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return product(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        return product(grad, weight.t()), outer_sum(grad, x), grad.sum(0) if ctx.needs_input_grad[2] else None

@@ -1,0 +1,93 @@
+"""The whole network: embeddings, blocks and a task's head."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from torch import Tensor, nn
+
+from raymega.config.architecture import Architecture
+from raymega.config.schema import Recompute
+from raymega.keys import derive, fold
+from raymega.model.block import Block
+from raymega.model.dropout import dropout
+from raymega.model.inputs import Inputs, Kernels, Rows
+from raymega.model.layers import Norm, Table, Vocabulary
+from raymega.parallel.mesh import Group
+from raymega.parallel.spec import Layer
+
+
+@dataclass(frozen=True)
+class Scores:
+    objective: Tensor  # the sum over terms of weight x summed loss; what `backward` starts from
+    sums: dict[str, Tensor]  # the summed loss of each term
+
+
+class Head(Layer):
+    """Scores the transformer's output. It must use all its parameters on every batch, even one with no targets."""
+
+    def __init__(self, model: Architecture, tensor: Group, kernels: Kernels) -> None:
+        super().__init__(tensor)
+        self.kernels = kernels
+
+    def forward(self, x: Tensor, words: Vocabulary, inputs: Inputs, weights: Mapping[str, Tensor]) -> Scores:
+        """`x` holds the rows that the samples wanted. `weights` has the factor for each term's summed loss."""
+        raise TypeError(f"{type(self).__name__} must define forward")
+
+
+class Embeddings(nn.Module):
+    def __init__(self, model: Architecture, tensor: Group, kernels: Kernels) -> None:
+        super().__init__()
+        self.rate, self.dtype = model.dropout, kernels.dtype
+        hidden, std = model.hidden_size, model.init_std
+        self.words = Vocabulary(model, tensor)
+        self.positions = Table(model.max_positions or 0, hidden, tensor, std) if model.positions == "learned" else None
+        self.types = Table(model.num_token_types, hidden, tensor, std) if model.num_token_types else None
+        self.norm = Norm(model, tensor) if model.embedding_norm else None
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        x = self.words(inputs.ids)
+        if self.positions is not None:
+            x = x + self.positions(inputs.rows.positions)
+        if self.types is not None:
+            x = x + self.types(inputs.types)
+        x = x.to(self.dtype)
+        return dropout(x if self.norm is None else self.norm(x), self.rate, inputs.rows.noise, derive("embeddings"))
+
+
+class Transformer(nn.Module):
+    def __init__(self, model: Architecture, head: Head, tensor: Group, kernels: Kernels, recompute: Recompute) -> None:
+        super().__init__()
+        self.causal = model.causal
+        self.embeddings = Embeddings(model, tensor, kernels)
+        self.blocks = nn.ModuleList(Block(model, tensor, recompute) for _ in range(model.num_layers))
+        self.norm = Norm(model, tensor) if model.norm_placement == "pre" else None
+        self.head = head
+        if kernels.compiled:
+            for block in self.blocks:
+                block.compile()
+
+    def forward(self, inputs: Inputs, weights: Mapping[str, Tensor]) -> Scores:
+        return self.head(self.encode(inputs), self.embeddings.words, inputs, weights)
+
+    def encode(self, inputs: Inputs) -> Tensor:
+        """Return the output at the wanted rows."""
+        x = self.embeddings(inputs)
+        # Without a causal mask, the last block need not compute the rows that nothing reads.
+        narrow = inputs.wanted is not None and not self.causal and inputs.rows.documents is None
+        for layer, block in enumerate(self.blocks):
+            rows = _at_layer(inputs.rows, layer)
+            if narrow and layer == len(self.blocks) - 1:
+                x = block(x, rows, inputs.wanted, _at_layer(inputs.outputs, layer))
+            else:
+                x = block(x, rows, None, rows)
+        if not narrow:
+            x = x[: inputs.rows.offsets[-1]] if inputs.wanted is None else x.index_select(0, inputs.wanted)
+        return x if self.norm is None else self.norm(x)
+
+
+def _at_layer(rows: Rows, layer: int) -> Rows:
+    """Give a layer its own keys here, so that one compiled block serves every layer."""
+    if rows.keys is None or rows.noise is None:
+        return rows
+    site = derive("attention", layer)
+    return replace(rows, keys=tuple(fold(key, site) for key in rows.keys), noise=rows.noise.at(layer))

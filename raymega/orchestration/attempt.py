@@ -1,0 +1,155 @@
+"""One group of ranks, from its launch until every rank has ended."""
+
+import re
+import signal
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from raymega.engine.messages import Ended, Loaded
+from raymega.errors import RaymegaError
+from raymega.orchestration import orders
+from raymega.orchestration.crew import Crew
+from raymega.run.run import Run
+
+_ROLL_CALL_SECONDS = 1.5
+_STACK_SECONDS = 3.0
+_MAX_GPU_THREADS = 4
+# Frames in which a rank merely waits for the others.
+_WAITING = re.compile(
+    r"torch/distributed/|torch/autograd/|torch/cuda/|raymega/engine/engine\.py.* in (backward|evaluate)"
+)
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: Literal["lost", "killed", "error", "hang"]
+    message: str
+    detail: str = ""  # a traceback or a stack
+    error: RaymegaError | None = None  # set if trying again cannot help
+
+
+class Attempt:
+    def __init__(self, run: Run, crew: Crew, members: list[str]) -> None:
+        self.run, self.crew, self.members, self.start = run, crew, members, run.next_start()
+        self.loaded = False
+        self._pids: dict[str, int] = {}
+        self._ended: dict[str, Ended] = {}
+        self._failed: dict[str, orders.Failed] = {}
+        self._exited: dict[str, orders.Exited] = {}
+        self._stacks: dict[str, str] = {}
+        self._progress_at = time.monotonic()
+
+    def follow(self, wants_pause: Callable[[], bool]) -> Ended | Fault:
+        """Run the ranks until they end or something breaks. None of them is left running on a reachable host."""
+        self._launch(self.members[:1], None)
+        paused = False
+        while len(self._ended) < len(self.members):
+            self._listen()
+            if self._failed or self._exited or self.crew.lost.keys() & set(self.members):
+                self._halt()
+                return self._diagnose()
+            if time.monotonic() - self._progress_at > self.run.job.config.cluster.hang_seconds:
+                fault = self._find_hung()
+                self._halt()
+                return fault
+            if not paused and wants_pause():
+                if not self.loaded:
+                    self._halt()
+                    return Ended("paused", self.start.progress.step)
+                paused = True
+                self._order(self.members, orders.Pause())
+        self._halt()
+        return self._ended[self.members[0]]
+
+    def _launch(self, names: list[str], rendezvous: tuple[str, int] | None) -> None:
+        neighbours = Counter(self.crew.hosts[name].address for name in self.members)
+        launches = {}
+        for name in names:
+            host, threads = self.crew.hosts[name], self.run.job.config.cluster.threads_per_worker
+            if threads == "auto":
+                threads = max(1, host.cores // neighbours[host.address])
+                threads = min(threads, _MAX_GPU_THREADS) if self.crew.capacity.gpu else threads
+            launches[name] = orders.Launch(self.start, self.members.index(name), len(self.members), threads, rendezvous)
+        self.crew.busy.update(names)
+        self.crew.order(self.start.token, launches)
+
+    def _listen(self, launching: bool = True) -> None:
+        for sender, token, body in self.crew.poll():
+            if token != self.start.token:
+                continue
+            if isinstance(body, orders.Listening):
+                self._launch(self.members[1:] if launching else [], body.rendezvous)
+            elif isinstance(body, orders.Launched):
+                self._pids[sender] = body.pid
+            elif isinstance(body, Ended):
+                self._ended[sender] = body
+            elif isinstance(body, orders.Failed):
+                self._failed[sender] = body
+            elif isinstance(body, orders.Exited):
+                self._exited[sender] = body
+            elif isinstance(body, orders.Stack):
+                self._stacks[sender] = body.text
+            else:
+                if isinstance(body, Loaded):
+                    self.loaded, self.run.ranks = True, [self._where(name) for name in self.members]
+                self.run.handle(body)
+            self._progress_at = time.monotonic()
+
+    def _halt(self) -> None:
+        """A host that does not answer at once is left out of the next group, if the rest can form one."""
+        self._order(self.members, orders.Halt())
+        deadline = time.monotonic() + _ROLL_CALL_SECONDS
+        while silent := self.crew.busy & set(self.members) - self.crew.lost.keys():
+            if time.monotonic() > deadline and self.crew.members():
+                for name in silent:
+                    self.crew.capacity.suspect(self.crew.hosts[name].node)
+                return
+            self._listen(launching=False)
+
+    def _diagnose(self) -> Fault:
+        for name, failed in self._failed.items():
+            if failed.error or not failed.secondary:
+                return Fault("error", f"{self._who(name)} raised {failed.summary}", failed.traceback, failed.error)
+        for name in self.members:
+            if name in self.crew.lost or name in self.crew.busy:
+                return Fault(
+                    "lost", f"{self._who(name)} was lost with its worker or node", self.crew.lost.get(name, "")
+                )
+        for name, exited in self._exited.items():
+            if not exited.halted:
+                how = f"status {exited.code}" if exited.code >= 0 else signal.Signals(-exited.code).name
+                return Fault("killed", f"{self._who(name)} ended with {how}", exited.output)
+        name, failed = next(iter(self._failed.items()))
+        return Fault("lost", f"{self._who(name)} lost touch with its peers", failed.traceback)
+
+    def _find_hung(self) -> Fault:
+        self._order(self.members, orders.Inspect())
+        deadline = time.monotonic() + _STACK_SECONDS
+        while len(self._stacks) < len(self.members) and time.monotonic() < deadline:
+            self._listen()
+        stacks = {name: self._stacks.get(name, "") for name in self.members if name in self._pids}
+        popularity = Counter(stack.partition("\n")[2] for stack in stacks.values())
+
+        def innocence(name: str) -> tuple[bool, bool, int]:
+            frames = stacks[name].partition("\n")[2]
+            return name in self._ended, bool(_WAITING.search(frames.partition("\n")[0])), popularity[frames]
+
+        name = min(stacks, key=innocence, default=self.members[0])
+        seconds = self.run.job.config.cluster.hang_seconds
+        stack = stacks.get(name) or "The process is frozen, and gave no stack."
+        return Fault("hang", f"{self._who(name)} has hung for {seconds:g} s (cluster.hang_seconds)", stack)
+
+    def _order(self, names: Iterable[str], body: Any) -> None:
+        self.crew.order(self.start.token, dict.fromkeys(names, body))
+
+    def _where(self, name: str) -> dict[str, Any]:
+        host = self.crew.hosts[name]
+        return {"address": host.address, "node": host.node, "pid": self._pids.get(name)}
+
+    def _who(self, name: str) -> str:
+        return (
+            f"Rank {self.members.index(name)} (process {self._pids.get(name, '?')} on {self.crew.hosts[name].address})"
+        )

@@ -1,0 +1,85 @@
+"""What the cluster can offer a run, and asking it for more."""
+
+import time
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+import ray
+from ray._private.state import available_resources_per_node, state
+from ray.data._internal.cluster_autoscaler.default_autoscaling_coordinator import get_or_create_autoscaling_coordinator
+
+from raymega.config.schema import Config
+from raymega.errors import ConfigError
+from raymega.orchestration.sizing import Sizing
+
+_REQUEST_SECONDS = 10.0
+
+
+class Capacity:
+    def __init__(self, config: Config, embedded: bool) -> None:
+        self._embedded, self._requester, self._requested_at = embedded, f"raymega-{uuid.uuid4().hex}", -_REQUEST_SECONDS
+        self._coordinator: Any = None
+        self._suspects: dict[str, ray.ObjectRef] = {}
+        self.doomed: set[str] = set()  # nodes that the cloud has given notice on
+        growth = {} if embedded else state.get_max_resources_from_cluster_config() or {}
+        num_gpus = int(ray.cluster_resources().get("GPU", 0))
+        device, threads = config.cluster.device, config.cluster.threads_per_worker
+        self.gpu = bool(num_gpus or growth.get("GPU")) if device == "auto" else device == "cuda"
+        if self.gpu and embedded and not num_gpus:
+            raise ConfigError("cluster.device=cuda, but this machine has no GPU; set cluster.device=cpu")
+        self.bundle = {"CPU": 1.0 if threads == "auto" else float(threads)} | ({"GPU": 1.0} if self.gpu else {})
+        self.sizing = Sizing.of(config, num_gpus if self.gpu else 0)
+        if embedded and not self.sizing.fit({"": self._slots(ray.cluster_resources())}):
+            raise ConfigError(
+                f"the run needs {self.sizing.minimum} GPUs, and this machine has {num_gpus}; "
+                "lower cluster.workers or layout.tensor, or run it on a cluster"
+            )
+
+    def slots(self, held: Mapping[str, int]) -> dict[str, int]:
+        """Return how many workers each usable node could take, once the run gave up the `held` ones."""
+        answered, _ = ray.wait(list(self._suspects.values()), num_returns=len(self._suspects), timeout=0)
+        self._suspects = {node: ask for node, ask in self._suspects.items() if not (ask in answered and _is_true(ask))}
+        alive = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+        free = available_resources_per_node()
+        return {
+            node: min(self._slots(total), self._slots(free.get(node, {})) + held.get(node, 0))
+            for node, total in alive.items()
+            if node not in self._suspects and node not in self.leaving()
+        }
+
+    def leaving(self) -> set[str]:
+        return self.doomed | state.get_draining_nodes().keys()
+
+    def suspect(self, node: str) -> None:
+        """Count nothing on a node until it answers. Ray takes many seconds to declare one dead."""
+        if node not in self._suspects:
+            ask: Any = ray.remote(num_cpus=0, max_retries=-1, label_selector={"ray.io/node-id": node})(lambda: True)
+            self._suspects[node] = ask.remote()
+
+    def request(self) -> None:
+        """Keep the autoscaler asked for the maximum. Ray Data's coordinator would overwrite a direct request."""
+        if self._embedded or time.monotonic() - self._requested_at < _REQUEST_SECONDS:
+            return
+        self._requested_at = time.monotonic()
+        self._coordinator = self._coordinator or get_or_create_autoscaling_coordinator()
+        group = {name: amount * self.sizing.tensor for name, amount in self.bundle.items()}
+        self._coordinator.request_resources.remote(
+            requester_id=self._requester,
+            resources=[group] * (self.sizing.maximum // self.sizing.tensor),
+            expire_after_s=6 * _REQUEST_SECONDS,
+        )
+
+    def withdraw(self) -> None:
+        if self._coordinator is not None:
+            ray.wait([self._coordinator.cancel_request.remote(requester_id=self._requester)], timeout=5)
+
+    def _slots(self, resources: Mapping[str, float]) -> int:
+        return int(min(resources.get(name, 0) / amount + 1e-6 for name, amount in self.bundle.items()))
+
+
+def _is_true(answer: ray.ObjectRef) -> bool:
+    try:
+        return bool(ray.get(answer))
+    except ray.exceptions.RayError:
+        return False

@@ -1,0 +1,109 @@
+"""A set of hosts, started together, that lives through any number of restarts of their ranks."""
+
+import pickle
+import time
+import uuid
+from collections import Counter
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import ray
+
+from raymega.engine.job import Job
+from raymega.errors import ConfigError
+from raymega.orchestration import orders
+from raymega.orchestration.capacity import Capacity
+from raymega.orchestration.host import host_main, host_name
+from raymega.orchestration.mailbox import DRIVER, Letter, Mailbox
+from raymega.orchestration.trainer import Workers, start_workers
+
+_POLL_SECONDS = 0.25
+_PLACEMENT_SECONDS = 10.0
+
+
+class Crew:
+    def __init__(self, job: Job, plan: Mapping[str, int], capacity: Capacity, mailbox: Mailbox, scratch: str) -> None:
+        self.name, self.plan, self.capacity, self.mailbox = uuid.uuid4().hex[:8], plan, capacity, mailbox
+        self._job, self._scratch, self._began = job, scratch, time.monotonic()
+        self.hosts: dict[str, orders.Hello] = {}
+        self.lost: dict[str, str] = {}  # with the reason
+        self.busy: set[str] = set()  # hosts whose last rank is not known to have ended
+        self._counted_at = 0.0
+        selectors = [{"ray.io/node-id": node} for node, count in plan.items() for _ in range(count)]
+        self._placement = ray.util.placement_group([capacity.bundle] * len(selectors), bundle_label_selector=selectors)
+        self._workers: Workers | None = None
+
+    @property
+    def assembled(self) -> bool:
+        return len(self.hosts.keys() | self.lost.keys()) == self._placement.bundle_count
+
+    def assemble(self) -> str | None:
+        """Take the next step towards having every host, and return why that has failed, if it has."""
+        if self._workers is None and self._placement.wait(_POLL_SECONDS):
+            sharded = self._placement.bundle_count > self.capacity.sizing.replica
+            main = partial(host_main, self.name, self.mailbox, pickle.dumps(self._job.for_workers()), sharded)
+            report = partial(_report_death, self.name, self.mailbox)
+            self._workers = start_workers(lambda: main(), self._placement, report, self._scratch)
+        self.poll()
+        waited = time.monotonic() - self._began
+        if self._workers is None:
+            return "the room was taken, or its node is gone" if waited > _PLACEMENT_SECONDS else None
+        if ray.wait([self._workers.running], timeout=0)[0]:
+            try:
+                return str(ray.get(self._workers.running))
+            except ray.exceptions.RayError as error:
+                return str(error)
+        if not self.plan.keys() <= {node["NodeID"] for node in ray.nodes() if node["Alive"]}:
+            return "a node was lost"
+        return "they took too long" if waited > max(120.0, self._job.config.cluster.hang_seconds) else None
+
+    def members(self) -> list[str]:
+        """Return the hosts for the next group of ranks, in rank order; none if too few are left."""
+        leaving = self.capacity.leaving()
+        free = [name for name, host in self.hosts.items() if host.node not in leaving]
+        free = [name for name in free if name not in self.lost and name not in self.busy]
+        plan = self.capacity.sizing.fit(Counter(self.hosts[name].node for name in free))
+        by_node = {node: sorted(name for name in free if self.hosts[name].node == node) for node in plan}
+        return [name for node, count in plan.items() for name in by_node[node][:count]]
+
+    def order(self, token: str, bodies: Mapping[str, Any]) -> None:
+        self.mailbox.post([(name, Letter(DRIVER, token, body)) for name, body in bodies.items()])
+
+    def poll(self) -> list[Letter]:
+        """Wait briefly for letters, note what they say of the hosts, and return them."""
+        letters = [
+            letter for letter in self.mailbox.collect(DRIVER, _POLL_SECONDS) if letter.sender.startswith(self.name)
+        ]
+        for sender, _, body in letters:
+            if isinstance(body, orders.Hello):
+                if body.problem:
+                    raise ConfigError(f"the node at {body.address} cannot train: {body.problem}")
+                self.hosts[sender] = body
+            elif isinstance(body, orders.Lost):
+                self._lose(sender, body.reason)
+            elif isinstance(body, orders.Exited):
+                self.busy.discard(sender)
+            elif isinstance(body, orders.Notice):
+                self.capacity.doomed.add(self.hosts[sender].node)
+        if time.monotonic() - self._counted_at > 1:
+            self._counted_at = time.monotonic()
+            self.capacity.request()
+            for name, seconds in self.mailbox.silence(list(self.hosts.keys() - self.lost.keys())).items():
+                if seconds > self._job.config.cluster.silence_seconds:
+                    self._lose(name, f"it has not answered for {seconds:.0f} s")
+        return letters
+
+    def disband(self) -> None:
+        if self._workers is not None:
+            ray.kill(self._workers.controller)
+        ray.util.remove_placement_group(self._placement)
+
+    def _lose(self, name: str, reason: str) -> None:
+        self.lost.setdefault(name, reason)
+        if name in self.hosts:
+            self.capacity.suspect(self.hosts[name].node)
+
+
+def _report_death(crew: str, mailbox: Mailbox, index: int, reason: str) -> None:
+    mailbox.post([(DRIVER, Letter(host_name(crew, index), "", orders.Lost(reason)))])

@@ -1,0 +1,115 @@
+"""The process that trains, under Ray. It talks only to its host, and imports no Ray."""
+
+import faulthandler
+import os
+import pickle
+import signal
+import socket
+import threading
+import time
+import traceback
+from collections.abc import Iterable, Iterator
+from datetime import timedelta
+from itertools import islice
+from multiprocessing.connection import Connection
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from raymega.data.batch import Share
+from raymega.data.sample import Dataset
+from raymega.engine.feed import StepData, local_feed
+from raymega.engine.job import Job
+from raymega.engine.kernels import tune_process
+from raymega.engine.loop import Loop
+from raymega.engine.messages import Ended, Tick
+from raymega.engine.trouble import explain, is_secondary
+from raymega.orchestration.orders import Failed, Hungry, Launch, Listening
+from raymega.parallel.mesh import Mesh
+
+_TICK_SECONDS = 0.5
+_OWN_STEPS = 4  # built here before Ray Data is asked, so that its start does not compete with the first step
+
+
+class _HostLink:
+    def __init__(self, control: Connection, data: Connection) -> None:
+        self._control, self._data, self._lock = control, data, threading.Lock()
+        self._ticked, self._paused = 0.0, threading.Event()
+
+    def send(self, message: Any) -> None:
+        if isinstance(message, Tick):
+            if time.monotonic() - self._ticked < _TICK_SECONDS:
+                return
+            self._ticked = time.monotonic()
+        with self._lock:
+            self._control.send(message)
+
+    def pause_requested(self) -> bool:
+        return self._paused.is_set()
+
+    def pause(self, *_: object) -> None:
+        self._paused.set()
+
+    def listen(self) -> None:
+        try:
+            while self._control.recv():
+                self.pause()
+        finally:
+            os._exit(1)  # the host is gone
+
+    def feed(self, dataset: Dataset, share: Share, steps: Iterable[tuple[int, range]]) -> Iterator[StepData]:
+        """Take each step from Ray Data if it has arrived, and otherwise build it: the stream never holds a step up."""
+        steps = iter(steps)
+        yield from local_feed(dataset, share, islice(steps, _OWN_STEPS))
+        held: StepData | None = None
+        for count, (step, samples) in enumerate(steps):
+            if count == 0:
+                self.send(Hungry(share, step, samples.stop))
+            while (held is None or held.step < step) and self._data.poll():
+                held = self._data.recv()
+            yield held if held and held.step == step else StepData(step, samples, share.load(dataset, samples))
+
+
+def main(control: Connection, data: Connection, stacks: int) -> None:
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1, stacks)
+    link = _HostLink(control, data)
+    signal.signal(signal.SIGTERM, link.pause)  # a machine that shuts down signals every process
+    job, launch, address, gpu = control.recv()
+    listener = threading.Thread(target=link.listen, name="raymega-orders")
+    listener.start()
+    try:
+        link.send(_train(pickle.loads(job), launch, address, gpu, link))
+    except BaseException as error:
+        summary = "".join(traceback.format_exception_only(error)).strip()
+        link.send(Failed(summary, traceback.format_exc(), explain(error), is_secondary(error)))
+    listener.join()  # leaving before the driver halts every rank would break the others' collectives
+
+
+def _train(job: Job, launch: Launch, address: str, gpu: int | None, link: _HostLink) -> Ended:
+    device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
+    torch.set_num_threads(launch.threads)
+    tune_process(job, device)
+    if launch.num_ranks > 1:
+        _join(launch, address, device, timedelta(seconds=4 * job.config.cluster.hang_seconds + 600), link)
+    return Loop(job, launch.start, Mesh.build(device, job.config.layout.tensor), link).run(link.feed)
+
+
+def _join(launch: Launch, address: str, device: torch.device, timeout: timedelta, link: _HostLink) -> None:
+    """Form the process group on the address that Ray uses. Left to itself, torch listens on every interface."""
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+            if address == "127.0.0.1":
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
+    if launch.rendezvous is None:
+        server = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+        port = server.getsockname()[1]
+        store = dist.TCPStore(address, port, None, True, timeout, False, master_listen_fd=server.detach())
+        link.send(Listening((address, port)))
+    else:
+        store = dist.TCPStore(*launch.rendezvous, timeout=timeout)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=launch.rank, world_size=launch.num_ranks, timeout=timeout)

@@ -1,0 +1,37 @@
+"""How many workers to put on each node. Pure arithmetic."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from raymega.config.schema import Config
+
+
+@dataclass(frozen=True)
+class Sizing:
+    minimum: int
+    maximum: int
+    tensor: int  # workers that must share a node
+    replica: int  # workers that hold one copy of the model
+
+    @classmethod
+    def of(cls, config: Config, num_gpus: int = 0) -> "Sizing":
+        """`num_gpus` is what `cluster.workers: auto` may take."""
+        workers, replica = config.cluster.workers, config.layout.tensor * config.layout.pipeline
+        if workers == "auto":
+            workers = (replica, max(replica, num_gpus))
+        low, high = (workers, workers) if isinstance(workers, int) else workers
+        low = -(-low // replica) * replica
+        useful = config.train.global_batch * replica  # a replica with no sample adds nothing
+        return cls(low, max(low, min(high, useful) // replica * replica), config.layout.tensor, replica)
+
+    def fit(self, slots: Mapping[str, int]) -> dict[str, int]:
+        """Return the largest legal group that these slots allow, on the fewest nodes; empty if there is none."""
+        usable = {node: count // self.tensor * self.tensor for node, count in slots.items()}
+        left = min(self.maximum, sum(usable.values())) // self.replica * self.replica
+        if left < self.minimum:
+            return {}
+        plan = {}
+        for node in sorted(usable, key=lambda node: (-usable[node], node)):
+            if count := min(left, usable[node]):
+                plan[node], left = count, left - count
+        return plan

@@ -1,0 +1,140 @@
+"""Keeping a run going on a Ray cluster: finding room, regrouping after faults, and growing."""
+
+import tempfile
+import time
+
+from raymega.engine.messages import Ended
+from raymega.errors import MEMORY_ADVICE, TrainingError
+from raymega.orchestration.attempt import Attempt, Fault
+from raymega.orchestration.capacity import Capacity
+from raymega.orchestration.crew import Crew
+from raymega.orchestration.mailbox import Mailbox
+from raymega.orchestration.signals import StopRequest
+from raymega.run.run import Run
+
+_SURVEY_SECONDS = 0.5
+_REMINDER_SECONDS = 300.0
+
+
+class Supervisor:
+    def __init__(self, run: Run, capacity: Capacity, stop: StopRequest) -> None:
+        self.run, self.capacity, self.stop = run, capacity, stop
+        self.cluster = run.job.config.cluster
+        self._plan: dict[str, int] = {}  # where the next crew goes
+        self._room_since: float | None = None
+        self._surveyed_at = 0.0
+        self._faults: list[Fault] = []  # since the last step that got further than any before
+        self._furthest = run.step
+        self._reason = ""  # for the pause in progress
+
+    def supervise(self) -> None:
+        mailbox, done = Mailbox(), False
+        try:
+            with tempfile.TemporaryDirectory(prefix="raymega-") as scratch:
+                while not done:
+                    crew = Crew(self.run.job, self._wait_for_room(), self.capacity, mailbox, scratch)
+                    try:
+                        done = self._assemble(crew) and self._train(crew)
+                    finally:
+                        crew.disband()
+        finally:
+            mailbox.close()
+            self.capacity.withdraw()
+
+    def _wait_for_room(self) -> dict[str, int]:
+        sizing, remind_at = self.capacity.sizing, time.monotonic() + 2
+        plan, self._plan = self._plan, {}
+        while not (plan := plan or sizing.fit(slots := self.capacity.slots({}))):
+            self._check_stop()
+            self.capacity.request()
+            if time.monotonic() > remind_at:
+                remind_at = time.monotonic() + _REMINDER_SECONDS
+                each = " and ".join(f"{amount:g} {name}" for name, amount in self.capacity.bundle.items())
+                together = f", in groups of {sizing.tensor} on one node" if sizing.tensor > 1 else ""
+                self.run.recorder.warn(
+                    "waiting",
+                    f"Waiting for nodes: the run needs {sizing.minimum} workers of {each} each{together}, and the "
+                    f"cluster has room for {sum(slots.values())}. Any autoscaler is asked for {sizing.maximum}.",
+                    step=self.run.step,
+                )
+            time.sleep(_SURVEY_SECONDS)
+        return plan
+
+    def _assemble(self, crew: Crew) -> bool:
+        while not crew.assembled:
+            self._check_stop()
+            if problem := crew.assemble():
+                for node in crew.plan:
+                    self.capacity.suspect(node)
+                self._survive(Fault("killed", "The workers did not start", problem))
+                return False
+        if not crew.hosts:
+            self._survive(Fault("killed", "The workers died as they started", next(iter(crew.lost.values()))))
+        return True
+
+    def _train(self, crew: Crew) -> bool:
+        """Run groups of ranks on this crew. Return whether the run is over; if not, it needs a new crew."""
+        while members := crew.members():
+            self._check_stop()
+            self._reason, self._room_since = "", None
+            attempt = Attempt(self.run, crew, members)
+            outcome = attempt.follow(lambda: self._wants_pause(attempt))  # noqa: B023
+            if isinstance(outcome, Fault):
+                self._survive(outcome)
+            elif self.run.ended(outcome):
+                return True
+            elif self._reason == "grow" and len(crew.members()) <= len(members):
+                break
+            elif outcome.reason == "paused" and not self._reason:
+                self._after_signal(outcome)
+        self._plan = self.capacity.sizing.fit(self.capacity.slots(crew.plan))
+        return False
+
+    def _wants_pause(self, attempt: Attempt) -> bool:
+        if self.stop.requested:
+            self._reason = "stop"
+            self.run.recorder.event("stopping", "Saving, then stopping.", step=self.run.step)
+        elif time.monotonic() - self._surveyed_at > _SURVEY_SECONDS:
+            self._surveyed_at, crew = time.monotonic(), attempt.crew
+            leaving = self.capacity.leaving()
+            if going := {crew.hosts[name].address for name in attempt.members if crew.hosts[name].node in leaving}:
+                self._pause("drain", f"A node is being taken away ({', '.join(sorted(going))}); saving to leave it.")
+            elif attempt.loaded and (size := self._room_to_grow(attempt)):
+                self._pause("grow", f"There is room for {size} workers; saving to grow.")
+        return bool(self._reason)
+
+    def _pause(self, reason: str, message: str) -> None:
+        self._reason = reason
+        self.run.disrupted(reason, message, planned=True)
+
+    def _after_signal(self, ended: Ended) -> None:
+        self.run.disrupted("drain", f"A worker was sent SIGTERM, and the run saved at step {ended.step}.", planned=True)
+
+    def _room_to_grow(self, attempt: Attempt) -> int | None:
+        """Return the larger size, once room for it has lasted: nodes tend to arrive in bursts."""
+        sizing, size = self.capacity.sizing, len(attempt.members)
+        room = sum(sizing.fit(self.capacity.slots(attempt.crew.plan)).values()) if size < sizing.maximum else 0
+        if room <= size:
+            self._room_since = None
+            return None
+        self._room_since = self._room_since or time.monotonic()
+        return room if time.monotonic() - self._room_since >= self.cluster.grow_seconds else None
+
+    def _survive(self, fault: Fault) -> None:
+        """Record a fault, or raise if trying again is pointless. Lost nodes never use up the retries."""
+        if fault.error is not None:
+            raise fault.error
+        if self.run.step > self._furthest:
+            self._faults, self._furthest = [], self.run.step
+        self._faults += [] if fault.kind == "lost" else [fault]
+        repeated = sum(earlier.kind == "error" for earlier in self._faults) > 1
+        if repeated or len(self._faults) > self.cluster.max_restarts:
+            advice = f"\nThe system sends SIGKILL when memory runs out. {MEMORY_ADVICE}" * ("SIGKILL" in fault.message)
+            count = f"{len(self._faults)} failures" if len(self._faults) > 1 else "one failure"
+            raise TrainingError(f"{fault.message}; giving up after {count} with no progress.\n{fault.detail}{advice}")
+        stack = f"\n{fault.detail}" if fault.kind == "hang" else ""
+        self.run.disrupted("fault", f"{fault.message}; restarting.{stack}", cause=fault.kind, detail=fault.detail)
+
+    def _check_stop(self) -> None:
+        if self.stop.requested:
+            raise self.run.interruption(self.stop.signal)

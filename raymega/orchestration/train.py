@@ -1,0 +1,59 @@
+"""`raymega.train`: the one way into a run."""
+
+import importlib.util
+import os
+from collections.abc import Sequence
+
+from raymega.config.load import ConfigSource, Overrides, load_config
+from raymega.engine.job import Job, plan_job
+from raymega.errors import UserError
+from raymega.orchestration.signals import StopRequest, stop_on_signals
+from raymega.orchestration.sizing import Sizing
+from raymega.run.run import Run, Summary, open_run
+from raymega.tasks.task import Task
+from raymega.tracking.reporter import Reporter
+
+
+def train(
+    config: ConfigSource, overrides: Overrides = (), *, task: Task | None = None, reporters: Sequence[Reporter] = ()
+) -> Summary:
+    """Train, or continue the run in `run.dir`.
+
+    `config` is a `Config`, a mapping or the path of a YAML file. The ranks are those that torchrun started, if it
+    did; else workers of the Ray cluster that this process belongs to; else of a private Ray on this machine.
+    `task` replaces the data and the head of `task.kind`. `reporters` see each line of the record.
+
+    Raises `UserError` for a mistake, `Interrupted` after a signal and `TrainingError` if the run cannot go on.
+    """
+    job = plan_job(load_config(config, overrides), task)
+    if under_torchrun():
+        from raymega.orchestration.torchrun import train_under_torchrun
+
+        return train_under_torchrun(job, reporters)
+    if importlib.util.find_spec("ray") is None:
+        raise UserError("Ray is not installed; install it, or launch with `torchrun --standalone -m raymega train ...`")
+    with stop_on_signals() as stop:
+        return train_on_ray(job, stop, reporters)
+
+
+def under_torchrun() -> bool:
+    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
+
+
+def train_on_ray(job: Job, stop: StopRequest, reporters: Sequence[Reporter] = (), quiet: bool = False) -> Summary:
+    with open_run(job, reporters, quiet) as run:
+        if not run.is_complete():
+            _supervise(run, stop)
+        return run.summary()
+
+
+def _supervise(run: Run, stop: StopRequest) -> None:
+    from raymega.orchestration.session import ray_session
+
+    config = run.job.config
+    threads = config.cluster.threads_per_worker
+    with ray_session(min_cpus=Sizing.of(config).maximum * (1 if threads == "auto" else threads)) as session:
+        from raymega.orchestration.capacity import Capacity
+        from raymega.orchestration.supervisor import Supervisor
+
+        Supervisor(run, Capacity(config, session.embedded), stop).supervise()

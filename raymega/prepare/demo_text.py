@@ -1,0 +1,43 @@
+"""A small English corpus that needs no download: the language reference that ships with Python."""
+
+import tempfile
+from pathlib import Path
+
+from raymega.prepare.options import PrepareOptions
+from raymega.prepare.pipeline import prepare
+from raymega.storage import LocalPlace, Place
+
+VOCAB_SIZE = 2000
+_PARAGRAPHS = 6  # in a document
+
+
+def demo_documents() -> list[str]:
+    from pydoc_data.topics import topics
+
+    paragraphs = (" ".join(text.split()) for name in sorted(topics) for text in topics[name].split("\n\n"))
+    # Topics overlap, and a repeated paragraph would leak into validation. Tables and code are mostly punctuation.
+    prose = [
+        text for text in dict.fromkeys(paragraphs) if len(text) > 60 and sum(map(str.isalpha, text)) > 0.7 * len(text)
+    ]
+    return [" ".join(prose[start : start + _PARAGRAPHS]) for start in range(0, len(prose), _PARAGRAPHS)]
+
+
+def prepare_demo_text(folder: Place, sentences: bool) -> str:
+    """Train a tokenizer and write shards in `folder`, unless they are there. Return their prefix."""
+    name = "sentences" if sentences else "documents"
+    if not (folder / f"{name}.idx").stat():
+        with tempfile.TemporaryDirectory() as scratch:
+            text, out = Path(scratch, "text.txt"), Path(scratch, "out")
+            text.write_text("\n".join(demo_documents()), encoding="utf-8")
+            options = PrepareOptions(
+                inputs=(str(text),),
+                out=str((folder.path if isinstance(folder, LocalPlace) else out) / name),
+                train_tokenizer="wordpiece" if sentences else "bpe",
+                vocab_size=VOCAB_SIZE,
+                sentences=sentences,
+                shuffle=True,
+            )
+            prepare(options)
+            for file in sorted(filter(Path.is_file, out.rglob("*")), key=lambda file: file.suffix == ".idx"):
+                (folder / str(file.relative_to(out))).write(file.read_bytes())
+    return str(folder / name)

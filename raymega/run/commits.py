@@ -1,0 +1,70 @@
+"""Turning the ranks' parts into committed checkpoints."""
+
+import time
+from collections import defaultdict
+
+from raymega.checkpoint.manifest import Manifest, StoredTensor
+from raymega.checkpoint.store import Store
+from raymega.config.decode import encode
+from raymega.engine.job import Job
+from raymega.engine.messages import Part
+from raymega.run.lock import RunLock
+from raymega.run.record import Recorder
+from raymega.tracking.reporter import Record
+
+
+class Commits:
+    """The metrics are made durable before each commit, so a resumed run's record never has a hole."""
+
+    def __init__(self, job: Job, store: Store, lock: RunLock, recorder: Recorder) -> None:
+        self.job, self.store, self.lock, self.recorder = job, store, lock, recorder
+        self.last_error = ""
+        self.begin("", 0)
+
+    def begin(self, token: str, step: int) -> None:
+        """Expect parts from a new group of ranks, which starts from `step`."""
+        self.token, self.saved_step = token, step
+        self._parts: dict[int, list[Part]] = defaultdict(list)
+        self._evaluations: dict[int, Record] = {}
+
+    def evaluated(self, record: Record) -> None:
+        self._evaluations[record["step"]] = {k: v for k, v in record.items() if k not in ("step", "time")}
+
+    def add(self, part: Part) -> None:
+        step = part.progress.step
+        self._parts[step].append(part)
+        if len(self._parts[step]) < part.num_ranks:
+            return
+        parts = sorted(self._parts.pop(step), key=lambda part: part.rank)
+        errors = [f"rank {part.rank}: {part.error}" for part in parts if part.error]
+        try:
+            if errors:
+                raise OSError(errors[0])
+            self.recorder.sync()
+            self.lock.check()
+            folder = self.store.commit(self._manifest(parts), self.token)
+        except OSError as error:
+            self.last_error = str(error)
+            self.store.discard(step, self.token)
+            self.recorder.warn("save_failed", f"The checkpoint of step {step} was not saved: {error}", step=step)
+            return
+        self.saved_step = step
+        costs = {name: max(getattr(part, name) for part in parts) for name in ("stall_seconds", "seconds")}
+        size = sum(part.size for part in parts)
+        self.recorder.event("checkpoint", f"Saved {folder}", step=step, path=str(folder), bytes=size, **costs)
+        try:
+            self.store.prune(self.job.config.run)
+        except OSError as error:
+            self.recorder.warn("prune_failed", f"Old checkpoints could not be deleted: {error}", step=step)
+
+    def _manifest(self, parts: list[Part]) -> Manifest:
+        tensors: dict[str, StoredTensor] = {}
+        for part in parts:
+            for name, tensor in part.tensors.items():
+                tensors.setdefault(name, StoredTensor(tensor.shape, tensor.dtype, [])).boxes.extend(tensor.boxes)
+        progress = parts[0].progress
+        metrics = dict(self._evaluations.get(progress.step, {}))
+        self._evaluations = {step: record for step, record in self._evaluations.items() if step > progress.step}
+        files = {part.file: part.size for part in parts}
+        config = encode(self.job.config)
+        return Manifest(config, self.job.data.fingerprint, progress.to_json(), metrics, time.time(), files, tensors)

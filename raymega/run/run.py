@@ -1,0 +1,217 @@
+"""A run, as its driver sees it. The same object serves Ray and torchrun."""
+
+import contextlib
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from raymega import __version__
+from raymega.checkpoint.manifest import verify
+from raymega.checkpoint.store import Store
+from raymega.config.recipe import recipe
+from raymega.engine.job import Job
+from raymega.engine.messages import Ended, Event, Loaded, Message, Metrics, Part, Start
+from raymega.errors import CheckpointError, DamagedCheckpoint, Interrupted, TrainingError
+from raymega.keys import derive
+from raymega.run.commits import Commits
+from raymega.run.folder import describe_run, read_info, refuse_foreign
+from raymega.run.lock import RunLock
+from raymega.run.record import METRICS, Recorder
+from raymega.run.resume import Origin, find_origin
+from raymega.storage import place
+from raymega.tracking.console import ConsoleReporter
+from raymega.tracking.journal import read_records
+from raymega.tracking.mlflow import MlflowReporter, tracking_uri
+from raymega.tracking.reporter import Reporter, Status
+
+
+@dataclass(frozen=True)
+class Summary:
+    """How a run stands when `raymega.train` returns."""
+
+    dir: str
+    step: int
+    finished: bool  # false if it stopped at run.stop_at_step
+    metrics: dict[str, float | None]  # the last value of each
+    checkpoint: str
+    tracking_uri: str | None
+
+
+class Run:
+    def __init__(self, job: Job, lock: RunLock) -> None:
+        self.job, self.dir = job, place(job.config.run.dir)
+        self.store, self._damaged = Store(self.dir), dict[int, str]()
+        info = read_info(self.dir)
+        self._origin: Origin = find_origin(job, self._damaged, info.rewind_before if info else None)
+        self.recipe = recipe(job.config, job.data.fingerprint)
+        resumed = self._origin.folder is not None and not self._origin.branched
+        self.info = describe_run(self.dir, job, f"{derive(repr(self.recipe)):016x}", resumed)
+        self.recorder = Recorder(self.dir)
+        self.commits = Commits(job, self.store, lock, self.recorder)
+        self.tracking_uri = tracking_uri(str(self.dir)) if job.config.run.mlflow else None
+        self.step = self._origin.progress.step
+        self.ranks: list[dict[str, object]] = []  # where each runs, if the launcher knows
+        self._workers, self._lost_steps = 0, 0
+        self._last_step_at = time.time()
+        self._returning: tuple[int, str] | None = None  # the old size, until the first step after a restart
+        self._cause = ""
+        self._announced: set[str] = set()
+
+    def is_complete(self) -> bool:
+        """Whether a sound checkpoint already reaches the last step, so that no worker need start."""
+        origin = self._origin
+        if origin.folder is None or origin.branched or origin.progress.step < self.job.last_step:
+            return False
+        try:
+            verify(origin.folder)
+        except DamagedCheckpoint as error:
+            self._damaged[origin.progress.step] = str(error)
+            return False
+        self.commits.begin("", origin.progress.step)
+        return True
+
+    def next_start(self) -> Start:
+        """Return where the next group of ranks begins. No earlier group may still be running."""
+        self._origin = origin = find_origin(self.job, self._damaged, self.info.rewind_before)
+        with contextlib.suppress(OSError):  # a lost rank may still hold a file
+            self.store.discard_drafts()
+        token = uuid.uuid4().hex[:8]
+        self.commits.begin(token, origin.progress.step)
+        checkpoint = None if origin.folder is None else str(origin.folder)
+        return Start(token, origin.progress, checkpoint, origin.branched, self.info.rollbacks)
+
+    def handle(self, message: Message) -> None:
+        if isinstance(message, Metrics):
+            self._metrics(message)
+        elif isinstance(message, Part):
+            self.commits.add(message)
+        elif isinstance(message, Event):
+            self.recorder.event(message.kind, message.message, **message.details)
+        elif isinstance(message, Loaded):
+            self._loaded(message)
+
+    def ended(self, ended: Ended) -> bool:
+        """Take the ranks' reason for stopping, and return whether the run is over."""
+        if ended.reason == "damaged":
+            self._damaged[ended.step] = ended.detail
+        elif ended.reason == "rollback":
+            first, last = ended.leave_out
+            self.info = replace(self.info, rollbacks=(*self.info.rollbacks, ended.leave_out), rewind_before=first)
+            self.info.write(self.dir)
+            self.disrupted("rollback", f"{ended.detail}; rolling back, to leave out steps {first} to {last}.")
+        elif ended.reason == "done" and self.commits.saved_step < ended.step:
+            raise TrainingError(
+                f"the checkpoint of step {ended.step} could not be saved ({self.commits.last_error}). "
+                f"Once that is put right, the same command continues from step {self.commits.saved_step}"
+            )
+        return ended.reason == "done"
+
+    def disrupted(self, kind: str, message: str, planned: bool = False, **details: object) -> None:
+        """Record why the ranks are about to restart. What it cost is recorded at the next step."""
+        self._cause = kind
+        (self.recorder.event if planned else self.recorder.warn)(kind, message, step=self.step, **details)
+
+    def interruption(self, signal: int) -> Interrupted:
+        saved = max(self.store.steps(), default=0)
+        kept = f"saved at step {saved}; the same command continues" if saved else "before the first checkpoint"
+        return Interrupted(f"interrupted, {kept}", signal)
+
+    def summary(self) -> Summary:
+        metrics = {key: value for record in self.recorder.history() for key, value in record.items()}
+        folder = self.store.folder(self.step)
+        return Summary(str(self.dir), self.step, self.step >= self.job.steps, metrics, str(folder), self.tracking_uri)
+
+    def _loaded(self, message: Loaded) -> None:
+        """Only now is anything discarded: until the ranks have loaded, the checkpoint may yet prove damaged."""
+        origin, step = self._origin, self._origin.progress.step
+        for damaged in sorted(self._damaged):
+            self.recorder.warn("damaged", f"Passing over a damaged checkpoint: {self._damaged[damaged]}", step=damaged)
+        self.store.retire_after(step, self._damaged)
+        self._damaged.clear()
+        history = self.recorder.history()
+        if origin.branched and origin.folder is not None:
+            history = read_records(origin.folder.parent.parent / METRICS)
+        later_steps = self.recorder.rewind(step, history)
+        self._lost_steps += 0 if origin.branched else later_steps
+        if self.info.rewind_before is not None:
+            self.info = replace(self.info, rewind_before=None)
+            self.info.write(self.dir)
+        if changes := [str(change) for change in origin.changes if str(change) not in self._announced]:
+            self._announced.update(changes)
+            self.recorder.warn("change", f"From step {step + 1}: {'; '.join(changes)}", step=step, changes=changes)
+        verb = "Branching" if origin.branched else "Resuming"
+        how = "Starting" if origin.folder is None else f"{verb} from step {step} ({origin.folder})"
+        self.recorder.event("start", f"{how}: {message.summary}.", step=step, workers=message.workers, ranks=self.ranks)
+        if self._workers and self._returning is None:
+            self._returning = (self._workers, self._cause)
+        self.step, self._workers = step, message.workers
+
+    def _metrics(self, message: Metrics) -> None:
+        record = message.record
+        self.recorder.metrics(record)
+        if "loss" not in record:
+            self.commits.evaluated(record)
+            return
+        if self._returning is not None:
+            (before, cause), seconds = self._returning, time.time() - self._last_step_at - record["seconds"]
+            what = f"Resized from {before} to {self._workers} workers" if before != self._workers else "Restarted"
+            self.recorder.event(
+                "resize" if before != self._workers else "restart",
+                f"{what}: {max(0.0, seconds):.1f} s without training, {self._lost_steps} steps to repeat.",
+                step=record["step"],
+                cause=cause,
+                workers_before=before,
+                workers=self._workers,
+                seconds=max(0.0, seconds),
+                lost_steps=self._lost_steps,
+            )
+        self.step, self._last_step_at, self._returning, self._lost_steps = record["step"], time.time(), None, 0
+
+
+@contextlib.contextmanager
+def open_run(job: Job, reporters: Sequence[Reporter] = (), quiet: bool = False) -> Iterator[Run]:
+    """Lock the run folder and start its mirrors; on leaving, record a true final status. A refusal changes nothing."""
+    folder = place(job.config.run.dir)
+    with contextlib.ExitStack() as stack:
+        try:
+            refuse_foreign(folder)
+            find_origin(job, {})
+            lock = RunLock(folder)
+            stack.callback(lock.release)
+            run = Run(job, lock)
+        except OSError as error:
+            raise CheckpointError(f"run.dir={folder} cannot be used: {error}") from None
+        run.recorder.reporters += [] if quiet else [ConsoleReporter(job.steps, job.config.run.log_every)]
+        run.recorder.reporters += [*reporters, *_mlflow(run)]
+        for note in job.data.notes:
+            run.recorder.event("data", note)
+        status: Status = "failed"
+        try:
+            yield run
+            status = "finished" if run.step >= job.steps else "stopped"
+            run.recorder.event("end", f"{status.capitalize()} at step {run.step}.", step=run.step, status=status)
+        except BaseException as error:
+            status = "interrupted" if isinstance(error, Interrupted | KeyboardInterrupt) else "failed"
+            message = f"{status.capitalize()} at step {run.step}."
+            run.recorder.event("end", message, step=run.step, status=status, error=str(error))
+            raise
+        finally:
+            run.recorder.close(status)
+
+
+def _mlflow(run: Run) -> list[Reporter]:
+    if run.tracking_uri is None:
+        return []
+    return [
+        MlflowReporter(
+            uri=run.tracking_uri,
+            experiment=run.job.config.run.experiment,
+            name=run.dir.name,
+            identity=run.info.identity,
+            params={key: value for key, value in run.recipe.items() if key not in run.job.data.fingerprint},
+            tags={"raymega.version": __version__, "raymega.run_dir": str(run.dir)},
+            history=run.recorder.history,
+            warn=lambda message: run.recorder.warn("mlflow", message),
+        )
+    ]

@@ -1,0 +1,219 @@
+"""Paths on a local or shared disk, or in object storage, behind one small interface."""
+
+import contextlib
+import os
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import IO, Any
+
+from raymega.errors import ConfigError
+
+SCHEMES = ("s3", "gs")
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    size: int | None  # None for a folder
+    modified: float
+
+
+class Place(ABC):
+    """A file or folder. Failures raise `OSError`, and a missing file `FileNotFoundError`."""
+
+    local: bool
+
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def parent(self) -> "Place": ...
+
+    @abstractmethod
+    def __truediv__(self, name: str) -> "Place": ...
+
+    @abstractmethod
+    def stat(self) -> Entry | None: ...
+
+    @abstractmethod
+    def entries(self) -> list[Entry]:
+        """Return what the folder holds, or nothing if it is missing."""
+
+    @abstractmethod
+    def reader(self) -> IO[bytes]: ...
+
+    @abstractmethod
+    def writer(self) -> contextlib.AbstractContextManager[IO[bytes]]:
+        """Write a file, and the folders above it. It is durable once the block ends."""
+
+    @abstractmethod
+    def write(self, data: bytes) -> None:
+        """Replace the file, whole or not at all."""
+
+    @abstractmethod
+    def delete(self) -> None:
+        """Remove the file, or the folder if it is empty. A missing one is no error."""
+
+    def read(self) -> bytes:
+        with self.reader() as file:
+            return file.read()
+
+
+def place(location: str | os.PathLike[str]) -> Place:
+    """Return the place that a path or an s3:// or gs:// address names. A relative path is made absolute."""
+    text = os.fspath(location)
+    scheme, separator, _ = text.partition("://")
+    if not separator or scheme == "file":
+        return LocalPlace(Path(os.path.abspath(os.path.expanduser(text.removeprefix("file://")))))
+    if scheme not in SCHEMES:
+        raise ConfigError(f"{text} has the scheme {scheme}://; use a path, s3:// or gs://")
+    address, _, query = text.partition("?")
+    bucket, _, key = address.removeprefix(f"{scheme}://").partition("/")
+    return ObjectPlace(scheme, bucket, key.strip("/"), query)
+
+
+@dataclass(frozen=True)
+class LocalPlace(Place):
+    path: Path
+    local = True
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def parent(self) -> "LocalPlace":
+        return LocalPlace(self.path.parent)
+
+    def __truediv__(self, name: str) -> "LocalPlace":
+        return LocalPlace(self.path / name)
+
+    def stat(self) -> Entry | None:
+        try:
+            info = self.path.stat()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return Entry(self.name, None if self.path.is_dir() else info.st_size, info.st_mtime)
+
+    def entries(self) -> list[Entry]:
+        names = sorted(os.listdir(self.path)) if self.path.is_dir() else []
+        return [entry for name in names if (entry := (self / name).stat())]
+
+    def reader(self) -> IO[bytes]:
+        return self.path.open("rb")
+
+    @contextlib.contextmanager
+    def writer(self) -> Iterator[IO[bytes]]:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with self.path.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+
+    def write(self, data: bytes) -> None:
+        draft = LocalPlace(self.path.with_name(f".{self.name}.{uuid.uuid4().hex[:8]}.tmp"))
+        try:
+            with draft.writer() as file:
+                file.write(data)
+            draft.rename(self.name)
+        finally:
+            draft.delete()
+
+    def rename(self, name: str) -> None:
+        self.path.replace(self.path.with_name(name))
+        folder = os.open(self.path.parent, os.O_RDONLY)
+        with contextlib.suppress(OSError):  # some network file systems cannot sync a folder
+            os.fsync(folder)
+        os.close(folder)
+
+    def delete(self) -> None:
+        if not self.path.is_dir():
+            self.path.unlink(missing_ok=True)
+        elif not os.listdir(self.path):
+            self.path.rmdir()
+
+
+@dataclass(frozen=True)
+class ObjectPlace(Place):
+    scheme: str
+    bucket: str
+    key: str
+    query: str  # pyarrow's options, such as region= and endpoint_override=
+    local = False
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self._path}" + (f"?{self.query}" if self.query else "")
+
+    @property
+    def name(self) -> str:
+        return self._path.rpartition("/")[2]
+
+    @property
+    def parent(self) -> "ObjectPlace":
+        return ObjectPlace(self.scheme, self.bucket, self.key.rpartition("/")[0], self.query)
+
+    def __truediv__(self, name: str) -> "ObjectPlace":
+        return ObjectPlace(self.scheme, self.bucket, f"{self.key}/{name}".lstrip("/"), self.query)
+
+    def stat(self) -> Entry | None:
+        info = self._system.get_file_info(self._path)
+        return None if info.type.name == "NotFound" else _entry(info)
+
+    def entries(self) -> list[Entry]:
+        from pyarrow.fs import FileSelector
+
+        found = self._system.get_file_info(FileSelector(self._path, allow_not_found=True))
+        return sorted(map(_entry, found), key=lambda entry: entry.name)
+
+    def reader(self) -> IO[bytes]:
+        return self._system.open_input_file(self._path)
+
+    def writer(self) -> contextlib.AbstractContextManager[IO[bytes]]:
+        return self._system.open_output_stream(self._path, compression=None)
+
+    def write(self, data: bytes) -> None:
+        with self.writer() as file:
+            file.write(data)
+
+    def delete(self) -> None:
+        entry = self.stat()
+        if entry is not None and entry.size is not None:
+            self._system.delete_file(self._path)
+        elif entry is not None and not self.entries():
+            self._system.delete_dir(self._path)
+
+    @property
+    def _path(self) -> str:
+        return f"{self.bucket}/{self.key}".rstrip("/")
+
+    @property
+    def _system(self) -> Any:
+        return _file_system(f"{self.scheme}://{self.bucket}" + (f"?{self.query}" if self.query else ""))
+
+
+def _entry(info: Any) -> Entry:
+    return Entry(info.base_name, info.size if info.is_file else None, (info.mtime_ns or 0) / 1e9)
+
+
+@cache
+def _file_system(address: str) -> Any:
+    from pyarrow import ArrowInvalid
+    from pyarrow.fs import FileSystem
+
+    endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+    if address.startswith("s3:") and endpoint and "endpoint_override=" not in address:
+        # Told of no endpoint, pyarrow asks Amazon for the bucket's region, even for a store that is elsewhere.
+        address += f"{'&' if '?' in address else '?'}endpoint_override={endpoint}"
+    try:
+        return FileSystem.from_uri(address)[0]
+    except ArrowInvalid as error:
+        raise ConfigError(f"{address} is not a usable address: {error}") from None

@@ -1,0 +1,36 @@
+"""Scoring masked tokens and the sentence pair."""
+
+from collections.abc import Mapping
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from raymega.config.architecture import Architecture
+from raymega.model.inputs import Inputs, Kernels
+from raymega.model.layers import VOCAB_MULTIPLE, Linear, Norm, Vocabulary
+from raymega.model.loss import token_losses
+from raymega.model.transformer import Head, Scores
+from raymega.parallel.mesh import Group
+from raymega.parallel.spec import ParamSpec
+
+
+class BertHead(Head):
+    def __init__(self, model: Architecture, tensor: Group, kernels: Kernels, pairs: bool) -> None:
+        super().__init__(model, tensor, kernels)
+        hidden, std = model.hidden_size, model.init_std
+        self.dense = Linear(hidden, hidden, tensor, std=std)
+        self.norm = Norm(model, tensor)
+        self.words = None if model.tied_head else Vocabulary(model, tensor)
+        self.bias = self.declare("bias", ParamSpec((model.vocab_size,), 0, VOCAB_MULTIPLE))
+        self.pooler = Linear(hidden, hidden, tensor, std=std) if pairs else None
+        self.sentence = Linear(hidden, 2, tensor, std=std) if pairs else None
+
+    def forward(self, x: Tensor, words: Vocabulary, inputs: Inputs, weights: Mapping[str, Tensor]) -> Scores:
+        features, labels = self.norm(F.gelu(self.dense(x))), inputs.fields["labels"]
+        objective, losses = token_losses(features, labels, self.words or words, self.bias, weights["lm"], self.kernels)
+        if self.pooler is None or self.sentence is None:
+            return Scores(objective, {"lm": losses.sum()})
+        logits = self.sentence(torch.tanh(self.pooler(x.index_select(0, inputs.firsts))))
+        sentence = F.cross_entropy(logits.to(losses.dtype), inputs.fields["sentence_label"], reduction="sum")
+        return Scores(objective + weights["sentence"] * sentence, {"lm": losses.sum(), "sentence": sentence.detach()})
