@@ -38,20 +38,19 @@ def map_on_ray(
 
 def _map_windows(encoder: bytes, blocks: Iterator[pa.Table], workers: int) -> Iterator[Encoded]:
     limit = min(workers * _WINDOW_BYTES_PER_WORKER, _MAX_WINDOW_BYTES)
-    upcoming: list[pa.Table] = []
-    while True:
-        size = sum(block.nbytes for block in upcoming)
-        while size < limit and (block := next(blocks, None)) is not None:
-            upcoming.append(block)
-            size += block.nbytes
-        if not upcoming:
-            return
-        window, upcoming, size = upcoming, [], 0
+    window = list(_take_bytes(blocks, limit))
+    while window:
+        ahead, upcoming = _take_bytes(blocks, limit), list[pa.Table]()
         for encoded in _map_window(encoder, window, workers):
             yield encoded
-            if size < limit and (block := next(blocks, None)) is not None:  # read while the workers are busy
-                upcoming.append(block)
-                size += block.nbytes
+            upcoming += islice(ahead, 1)  # read on while the workers are busy
+        window = [*upcoming, *ahead]
+
+
+def _take_bytes(blocks: Iterator[pa.Table], limit: int) -> Iterator[pa.Table]:
+    while limit > 0 and (block := next(blocks, None)) is not None:
+        limit -= block.nbytes
+        yield block
 
 
 def _map_window(encoder: bytes, window: list[pa.Table], workers: int) -> Iterator[Encoded]:

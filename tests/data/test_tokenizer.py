@@ -107,7 +107,8 @@ def test_training_gives_the_same_bytes_on_any_number_of_threads(tmp_path):
     )
     for threads in "14":
         command = [sys.executable, "-c", script, str(tmp_path / threads)]
-        subprocess.run(command, input=json.dumps(texts).encode(), env=os.environ | {"RAYON_NUM_THREADS": threads})
+        environment = os.environ | {"RAYON_NUM_THREADS": threads}
+        subprocess.run(command, input=json.dumps(texts).encode(), env=environment, check=True)
     for kind in KINDS:
         one, four = ((tmp_path / f"{threads}{kind}/tokenizer.json").read_bytes() for threads in "14")
         assert one == four, kind
