@@ -7,6 +7,7 @@ import pytest
 from raymega.orchestration.private import PRIVACY_SETTINGS
 from raymega.orchestration.session import ray_session
 from tests.processes import SUITE_SETTINGS
+from tests.tiny import write_corpus
 
 os.environ.update(PRIVACY_SETTINGS | SUITE_SETTINGS)
 # A developer's own cluster or tracking server must never see a test.
@@ -19,3 +20,8 @@ def ray_cluster():
     """One embedded Ray for tests that run in this process. Subprocesses do not see it, and start their own."""
     with ray_session(min_cpus=8) as session:
         yield session
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    return write_corpus(tmp_path_factory.mktemp("corpus"))

@@ -1,6 +1,7 @@
 """Choosing kernels and a micro-batch size for a device."""
 
 import ctypes
+import resource
 import sys
 
 import torch
@@ -39,6 +40,13 @@ def choose_micro_batch(job: Job, device: torch.device, num_local_params: int) ->
     kept = values + model.num_layers * (model.hidden_size if layout.recompute == "full" else values)
     token_bytes = kept * _DTYPES.get(job.config.train.precision, torch.float32).itemsize
     return max(1, int(min(_GPU_TOKENS, spare / token_bytes)) // seq_len)
+
+
+def peak_memory_bytes(device: torch.device) -> int:
+    """The most that this process has held: tensors on a GPU, resident memory on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def tune_process(job: Job, device: torch.device) -> None:

@@ -17,6 +17,7 @@ from raymega.engine.engine import Engine, Measured
 from raymega.engine.feed import Feed, StepData, prefetch
 from raymega.engine.guard import Guard, Verdict
 from raymega.engine.job import Job
+from raymega.engine.kernels import peak_memory_bytes
 from raymega.engine.messages import Ended, Event, Link, Loaded, Message, Metrics, Start, Tick
 from raymega.engine.saver import Saver
 from raymega.engine.stragglers import Stragglers
@@ -112,6 +113,7 @@ class Loop:
             "time": time.time(),
             "samples": self.progress.samples,
             "tflops": measured.flops / seconds / self.world.size / 1e12,
+            "peak_memory_bytes": peak_memory_bytes(self.engine.mesh.device),
             **{f"{term}_loss": _finite(loss) for term, loss in measured.losses.items()},
         }
 

@@ -49,9 +49,12 @@ class Norm(Layer):
         self.bias = self.declare("bias", ParamSpec((model.hidden_size,))) if model.norm == "layernorm" else None
 
     def forward(self, x: Tensor) -> Tensor:
+        # The CPU's half-precision kernel sums the gradient of the gain in half precision; a GPU's sums in fp32.
+        wide = torch.promote_types(x.dtype, torch.float32) if x.device.type == "cpu" else x.dtype
+        shape, weight = x.shape[-1:], self.weight.to(x.dtype).to(wide)
         if self.bias is None:
-            return F.rms_norm(x, x.shape[-1:], self.weight.to(x.dtype), self.eps)
-        return F.layer_norm(x, x.shape[-1:], self.weight.to(x.dtype), self.bias.to(x.dtype), self.eps)
+            return F.rms_norm(x.to(wide), shape, weight, self.eps).to(x.dtype)
+        return F.layer_norm(x.to(wide), shape, weight, self.bias.to(x.dtype).to(wide), self.eps).to(x.dtype)
 
 
 class Table(Layer):

@@ -1,0 +1,69 @@
+"""The benchmark's fixed workloads, as raymega tasks: random tokens, with the lengths that the peer trains on."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from raymega.config.load import load_config
+from raymega.data.sample import Datasets, Sample
+from raymega.tasks.task import task_of
+
+BERT_LENGTHS = (128, 128, 97, 128, 64, 128, 113, 81, 128, 43, 128, 105, 72, 128, 90, 77)
+SMALL = {"num_layers": 4, "hidden_size": 512, "num_heads": 8, "ffn_size": 2048}
+WORKLOADS = {
+    "bert": {
+        "task": {"kind": "bert"},
+        "model": {**SMALL, "style": "bert", "vocab_size": 30522, "max_positions": 512},
+        "data": {"seq_len": 128},
+        "train": {"global_batch": 16},
+    },
+    "gpt": {
+        "task": {"kind": "gpt"},
+        "model": {**SMALL, "vocab_size": 50257},
+        "data": {"seq_len": 512},
+        "train": {"global_batch": 4},
+    },
+}
+
+
+def workload(name, overrides):
+    """Return the config and the task."""
+    settings = {"data.paths": "random", "optim.lr": 1e-4, "optim.warmup_steps": 0, "run.checkpoint_every": 0}
+    config = load_config(WORKLOADS[name], settings | overrides)
+    return config, RandomTask(task_of(config))
+
+
+@dataclass(frozen=True)
+class RandomTask:
+    real: object
+
+    def load(self, config):
+        data = RandomData(config.task.kind, config.model.vocab_size, config.data.seq_len)
+        return Datasets(data, None, None, config.model.vocab_size, None, {})
+
+    def head(self, *args):
+        return self.real.head(*args)
+
+
+@dataclass(frozen=True)
+class RandomData:
+    kind: str
+    vocab_size: int
+    seq_len: int
+    size = 10**9
+
+    def samples(self, indices):
+        return [getattr(self, self.kind)(index, np.random.default_rng(index)) for index in indices]
+
+    def gpt(self, index, rng):
+        ids = rng.integers(1000, self.vocab_size, self.seq_len + 1)
+        return Sample(ids[:-1], {"labels": ids[1:]}, {"lm": self.seq_len})
+
+    def bert(self, index, rng):
+        length = BERT_LENGTHS[index % len(BERT_LENGTHS)]
+        ids = rng.integers(1000, self.vocab_size, length)
+        masked = np.sort(1 + rng.permutation(length - 1)[: round(0.15 * length)])
+        fields = {"labels": np.r_[-1, ids[masked]], "sentence_label": rng.integers(2, size=1)}
+        ids[masked] = 103
+        types = (np.arange(length) >= length // 2).astype(np.int64)
+        return Sample(ids, fields, {"lm": len(masked), "sentence": 1}, wanted=np.r_[0, masked], types=types)

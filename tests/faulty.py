@@ -1,0 +1,99 @@
+"""Real tasks with a fault put in."""
+
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch.distributed as dist
+
+from raymega.tasks.task import Bert, Gpt
+
+
+@dataclass(frozen=True)
+class Faulty(Gpt):
+    """GPT, where `rank` misbehaves on its micro-batches of `steps`. With `once`, only until that file exists."""
+
+    action: str
+    steps: range | tuple[int, ...]
+    rank: int = 0
+    once: str | None = None
+    global_batch: int = 8
+
+    def load(self, config):
+        data = super().load(config)
+        return replace(data, train=_Numbered(data.train))
+
+    def head(self, model, tensor, kernels):
+        head = super().head(model, tensor, kernels)
+        head.register_forward_hook(self._strike)
+        return head
+
+    def _strike(self, head, args, scores):
+        fields, rank = args[2].fields, dist.get_rank() if dist.is_initialized() else 0
+        if (
+            rank != self.rank
+            or "index" not in fields
+            or int(fields["index"][0]) // self.global_batch + 1 not in self.steps
+        ):
+            return scores
+        if self.once is not None:
+            if Path(self.once).exists():
+                return scores
+            Path(self.once).touch()
+        return getattr(self, self.action)(scores, head, args[0])
+
+    def overflow(self, scores, head, x):
+        return replace(scores, objective=scores.objective + x.sum() * float("inf"))
+
+    def nan(self, scores, head, x):
+        return replace(self.overflow(scores, head, x), sums={"lm": scores.sums["lm"] * float("nan")})
+
+    def spike(self, scores, head, x):
+        return replace(scores, sums={"lm": scores.sums["lm"] * 5})
+
+    def bug(self, scores, head, x):
+        raise ZeroDivisionError("a bug in the task")
+
+    def exhaust_memory(self, scores, head, x):
+        x.new_empty(2**50)
+
+    def sleep_for_ever(self, scores, head, x):
+        time.sleep(10**6)
+
+    def dawdle(self, scores, head, x):
+        time.sleep(0.3)
+        return scores
+
+
+@dataclass(frozen=True)
+class _Numbered:
+    inner: object
+
+    @property
+    def size(self):
+        return self.inner.size
+
+    def samples(self, indices):
+        samples = self.inner.samples(indices)
+        for index, sample in zip(indices, samples, strict=True):
+            sample.fields["index"] = sample.ids[:1] * 0 + index
+        return samples
+
+
+class LopsidedBert(Bert):
+    """BERT whose samples have very unequal numbers of targets, the first none at all."""
+
+    def load(self, config):
+        data = super().load(config)
+        return replace(data, train=_Lopsided(data.train))
+
+
+class _Lopsided(_Numbered):
+    def samples(self, indices):
+        samples = self.inner.samples(indices)
+        for index, sample in zip(indices, samples, strict=True):
+            sample.wanted = sample.ids.nonzero()[0][: 1 + index % 8 * 3]
+            sample.fields["labels"] = sample.ids[sample.wanted].copy()
+            sample.fields["labels"][0] = -1
+            sample.counts["lm"] = len(sample.wanted) - 1
+        return samples
