@@ -12,22 +12,25 @@ if TYPE_CHECKING:
 
 _CONFIG = {
     "task": {"kind": "bert"},
-    "model": {"style": "megatron-bert", "num_layers": 2, "hidden_size": 128, "num_heads": 4},
+    # With rotary positions BERT starts to use context within a few hundred steps; learned ones take thousands.
+    "model": {"num_layers": 2, "hidden_size": 128, "num_heads": 4, "positions": "rotary"},
     "data": {"seq_len": 64, "split": "95,5,0"},
-    "optim": {"lr": 3e-3, "warmup_steps": 50},
-    "train": {"steps": 1000, "global_batch": 32},
+    "optim": {"lr": 2e-3, "betas": [0.9, 0.98], "warmup_steps": 50},
+    "train": {"steps": 600, "global_batch": 32},
     "layout": {"tensor": 2},
-    "run": {"dir": "runs/demo", "checkpoint_every": 250, "eval_every": 250, "log_every": 50},
+    "run": {"dir": "runs/demo", "checkpoint_every": 200, "eval_every": 200, "log_every": 50},
 }
 
 
 def demo(overrides: Overrides = None) -> None:
     """Train a tokenizer and a small BERT on two workers, on text that ships with Python."""
     from raymega.cli.script import with_demo_text
+    from raymega.config.check import check
     from raymega.config.load import load_config
     from raymega.orchestration.train import train
 
     config = load_config(_CONFIG, overrides or ())
+    check(load_config(config, {"data.paths": config.data.paths or "to come"}))
     if not config.data.paths:
         print("Training a tokenizer on Python's language reference, and writing shards.", flush=True)
         config = with_demo_text(config)

@@ -14,7 +14,13 @@ from raymega.orchestration.train import train
 from raymega.prepare.demo_text import VOCAB_SIZE, prepare_demo_text
 from raymega.storage import place
 
-_TRIAL = {"train.steps": 3, "train.global_batch": 4, "data.seq_len": 64, "optim.warmup_steps": 0, "run.eval_samples": 4}
+_TRIAL = {
+    "train.steps": 3,
+    "train.global_batch": 4,
+    "data.seq_len": 64,
+    "optim.warmup_steps": 99,
+    "run.eval_samples": 4,
+}
 _BYTES_PER_PARAMETER = 24  # weight, gradient and two moments, with room for a step's temporaries
 
 

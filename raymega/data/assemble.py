@@ -52,7 +52,7 @@ def assemble(config: Config, corpus: Corpus, make_part: MakePart) -> Datasets:
             sources["valid"].append(_source(shard, range(shard.num_documents), "valid", make_part, notes))
     valid = _held_out(config, "valid", sources["valid"], valid_weights)
     test = _held_out(config, "test", sources["test"], data.weights)
-    notes += _absences(data, valid, test)
+    notes += _absences(data, valid)
     train = _training(config, sources["train"])
     return Datasets(train, valid, test, corpus.vocab_size, corpus.tokenizer, corpus.fingerprint, tuple(notes))
 
@@ -116,12 +116,9 @@ def _census(shard: Shard, documents: dict[Split, range]) -> str:
     return f"{shard.prefix}: {train:,} documents for training, {valid:,} for validation, {test:,} for test."
 
 
-def _absences(data: DataConfig, valid: Stream | None, test: Stream | None) -> list[str]:
+def _absences(data: DataConfig, valid: Stream | None) -> list[str]:
     notes = []
     if valid is None:
         remedy = "add text to" if data.eval_paths else "raise the second share of data.split, or set"
         notes.append(f"There is no validation data, so no validation loss; to get one, {remedy} data.eval_paths.")
-    if test is None:
-        remedy = "remove data.eval_paths and set" if data.eval_paths else "raise"
-        notes.append(f"There is no test data (training needs none); to get some, {remedy} data.split's third share.")
     return notes

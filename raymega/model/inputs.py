@@ -24,6 +24,9 @@ class Kernels:
     compiled: bool = False
     row_multiple: int = 16  # token counts are rounded up to this, so that kernels see few distinct shapes
 
+    def rounded(self, num_rows: int) -> int:
+        return -(-num_rows // self.row_multiple) * self.row_multiple
+
 
 @dataclass(frozen=True)
 class Grid:
@@ -51,7 +54,7 @@ class Inputs:
     ids: Tensor  # [rows]
     types: Tensor | None  # [rows]
     rows: Rows
-    wanted: Tensor | None  # the rows that the head reads; None for every real one
+    wanted: Tensor | None  # the rows that the head reads; None for all
     outputs: Rows  # the layout of those
     firsts: Tensor  # [samples]: where each sample starts among them
     fields: dict[str, Tensor]
@@ -61,16 +64,17 @@ def to_inputs(batch: MicroBatch, kernels: Kernels, dropout_key: int | None) -> I
     """Copy a micro-batch to the device without waiting for it. Evaluation passes no key."""
     stream, device = batch.stream, kernels.device
     keys = None if dropout_key is None else tuple(fold(dropout_key, index) for index in batch.indices)
-    num_rows = -(-len(stream.ids) // kernels.row_multiple) * kernels.row_multiple
+    num_rows, wanted = kernels.rounded(len(stream.ids)), None
     positions = _counting(stream.lengths) if stream.positions is None else stream.positions
     rows = outputs = _rows(stream.lengths, positions, stream.documents, num_rows, keys, kernels)
     if batch.wanted is not None and batch.wanted_lengths is not None:
-        outputs = _rows(batch.wanted_lengths, positions[batch.wanted], None, len(batch.wanted), keys, kernels)
+        wanted = _copy(batch.wanted, device, kernels.rounded(len(batch.wanted)))
+        outputs = _rows(batch.wanted_lengths, positions[batch.wanted], None, len(wanted), keys, kernels)
     return Inputs(
         ids=_copy(stream.ids, device, num_rows),
         types=None if stream.types is None else _copy(stream.types, device, num_rows),
         rows=rows,
-        wanted=None if batch.wanted is None else _copy(batch.wanted, device),
+        wanted=wanted,
         outputs=outputs,
         firsts=_copy(np.array(outputs.offsets[:-1]), device),
         fields={name: _copy(values, device) for name, values in batch.fields.items()},

@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from raymega.data.batch import split_evenly
@@ -21,12 +22,14 @@ _GPU_CHUNK = 8192
 def token_losses(
     x: Tensor, labels: Tensor, vocabulary: Vocabulary, bias: Tensor | None, weight: Tensor, kernels: Kernels
 ) -> tuple[Tensor, Tensor]:
-    """Return `weight` times the summed loss, and each token's loss. A label of -1 counts for nothing.
+    """Return `weight` times the summed loss, and each token's loss. Rows with label -1, or none, count for nothing.
 
     The gradients of the matrix and the bias are added in place during this call, so the first result must reach
     `backward` unscaled. Collective over the tensor group.
     """
-    return _TokenLosses.apply(x, _Softmax(vocabulary, bias, kernels), labels, weight, torch.is_grad_enabled())
+    padded, softmax = F.pad(labels, (0, len(x) - len(labels)), value=-1), _Softmax(vocabulary, bias, kernels)
+    objective, losses = _TokenLosses.apply(x, softmax, padded, weight, torch.is_grad_enabled())
+    return objective, losses[: len(labels)]
 
 
 def _exponentiate(logits: Tensor, labels: Tensor, num_real: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+_SMALL_PRODUCT = 2**21  # multiplications; oneDNN builds a kernel for each new shape, which takes longer than these
+
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear` for a matrix `x`, with the weights cast to its type."""
@@ -27,7 +29,7 @@ def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
         if a.dtype.itemsize == 2 and not has_half_hardware(a.dtype):
             # Exactly what half-precision hardware computes: rounded inputs, an fp32 sum, a rounded result.
             return product(a.float(), b.float(), None if bias is None else bias.float()).to(a.dtype)
-        if a.dtype == torch.float32 and prefers_onednn() and a.numel() and b.numel():
+        if a.dtype == torch.float32 and prefers_onednn() and a.numel() * len(b) >= _SMALL_PRODUCT:
             return torch.ops.mkldnn._linear_pointwise(a, b, bias, "none", [], "")
     return F.linear(a, b, bias)
 

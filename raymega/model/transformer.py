@@ -30,7 +30,10 @@ class Head(Layer):
         self.kernels = kernels
 
     def forward(self, x: Tensor, words: Vocabulary, inputs: Inputs, weights: Mapping[str, Tensor]) -> Scores:
-        """`x` holds the rows that the samples wanted. `weights` has the factor for each term's summed loss."""
+        """`x` holds the rows that the samples wanted, then a few that mean nothing.
+
+        `weights` has the factor for each term's summed loss.
+        """
         raise TypeError(f"{type(self).__name__} must define forward")
 
 
@@ -80,8 +83,8 @@ class Transformer(nn.Module):
                 x = block(x, rows, inputs.wanted, _at_layer(inputs.outputs, layer))
             else:
                 x = block(x, rows, None, rows)
-        if not narrow:
-            x = x[: inputs.rows.offsets[-1]] if inputs.wanted is None else x.index_select(0, inputs.wanted)
+        if not narrow and inputs.wanted is not None:
+            x = x.index_select(0, inputs.wanted)
         return x if self.norm is None else self.norm(x)
 
 

@@ -5,6 +5,7 @@ import os
 import pickle
 import queue
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ import ray.train
 
 from raymega.engine.feed import prefetch
 from raymega.engine.job import Job
-from raymega.engine.messages import Event, Start
+from raymega.engine.messages import Event, Metrics, Start, Tick
 from raymega.errors import UserError
 from raymega.orchestration import orders
 from raymega.orchestration.mailbox import DRIVER, Letter, Mailbox
@@ -22,6 +23,8 @@ from raymega.orchestration.session import available_cores
 from raymega.orchestration.stream import windows
 from raymega.run.folder import INFO
 from raymega.storage import place
+
+_ROUTINE_SECONDS = 0.5  # how long routine messages may wait for company: each delivery costs milliseconds
 
 
 def host_name(crew: str, index: int) -> str:
@@ -114,8 +117,10 @@ class _Host:
 
     def _post(self) -> None:
         while True:
-            letters = [self.outbox.get()]
-            letters += [self.outbox.get() for _ in range(self.outbox.qsize())]
+            letters, deadline = [self.outbox.get()], time.monotonic() + _ROUTINE_SECONDS
+            with contextlib.suppress(queue.Empty):
+                while isinstance(letters[-1].body, Metrics | Tick):
+                    letters.append(self.outbox.get(timeout=max(0.0, deadline - time.monotonic())))
             self.mailbox.post([(DRIVER, letter) for letter in letters])
 
 

@@ -32,6 +32,8 @@ PRIVACY_SETTINGS = {
 _RUNTIME_SETTINGS = {
     # Workers stay in the janitor's process group.
     "RAY_process_group_cleanup_enabled": "0",
+    # Ray lowers its workers' priority, which starves them when anything else runs on the machine.
+    "RAY_worker_niceness": "0",
     # Only the dashboard reads these.
     "RAY_enable_metrics_collection": "0",
     "RAY_event_stats": "0",

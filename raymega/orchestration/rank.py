@@ -10,7 +10,7 @@ import time
 import traceback
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
-from itertools import islice
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -20,7 +20,7 @@ import torch.distributed as dist
 
 from raymega.data.batch import Share
 from raymega.data.sample import Dataset
-from raymega.engine.feed import StepData, local_feed
+from raymega.engine.feed import StepData
 from raymega.engine.job import Job
 from raymega.engine.kernels import tune_process
 from raymega.engine.loop import Loop
@@ -30,7 +30,9 @@ from raymega.orchestration.orders import Failed, Hungry, Launch, Listening
 from raymega.parallel.mesh import Mesh
 
 _TICK_SECONDS = 0.5
-_OWN_STEPS = 4  # built here before Ray Data is asked, so that its start does not compete with the first step
+# Starting Ray Data takes several processes some seconds each. It waits until the run is under way, and is not worth
+# starting for a run that is nearly over.
+_UNDER_WAY_SECONDS, _NEARLY_OVER_SECONDS = 3.0, 30.0
 
 
 class _HostLink:
@@ -59,13 +61,14 @@ class _HostLink:
         finally:
             os._exit(1)  # the host is gone
 
-    def feed(self, dataset: Dataset, share: Share, steps: Iterable[tuple[int, range]]) -> Iterator[StepData]:
+    def feed(self, last: int, dataset: Dataset, share: Share, steps: Iterable[tuple[int, range]]) -> Iterator[StepData]:
         """Take each step from Ray Data if it has arrived, and otherwise build it: the stream never holds a step up."""
-        steps = iter(steps)
-        yield from local_feed(dataset, share, islice(steps, _OWN_STEPS))
+        began, asked = time.monotonic(), False
         held: StepData | None = None
         for count, (step, samples) in enumerate(steps):
-            if count == 0:
+            elapsed = time.monotonic() - began
+            if not asked and elapsed > _UNDER_WAY_SECONDS and elapsed * (last - step) > _NEARLY_OVER_SECONDS * count:
+                asked = True
                 self.send(Hungry(share, step, samples.stop))
             while (held is None or held.step < step) and self._data.poll():
                 held = self._data.recv()
@@ -94,7 +97,9 @@ def _train(job: Job, launch: Launch, address: str, gpu: int | None, link: _HostL
     tune_process(job, device)
     if launch.num_ranks > 1:
         _join(launch, address, device, timedelta(seconds=4 * job.config.cluster.hang_seconds + 600), link)
-    return Loop(job, launch.start, Mesh.build(device, job.config.layout.tensor), link).run(link.feed)
+    return Loop(job, launch.start, Mesh.build(device, job.config.layout.tensor), link).run(
+        partial(link.feed, job.last_step)
+    )
 
 
 def _join(launch: Launch, address: str, device: torch.device, timeout: timedelta, link: _HostLink) -> None:

@@ -154,7 +154,7 @@ class Run:
             self.commits.evaluated(record)
             return
         if self._returning is not None:
-            (before, cause), seconds = self._returning, time.time() - self._last_step_at - record["seconds"]
+            (before, cause), seconds = self._returning, record["time"] - self._last_step_at - record["seconds"]
             what = f"Resized from {before} to {self._workers} workers" if before != self._workers else "Restarted"
             self.recorder.event(
                 "resize" if before != self._workers else "restart",
@@ -166,7 +166,7 @@ class Run:
                 seconds=max(0.0, seconds),
                 lost_steps=self._lost_steps,
             )
-        self.step, self._last_step_at, self._returning, self._lost_steps = record["step"], time.time(), None, 0
+        self.step, self._last_step_at, self._returning, self._lost_steps = record["step"], record["time"], None, 0
 
 
 @contextlib.contextmanager

@@ -7,8 +7,10 @@ import pytest
 from raymega.config.architecture import Architecture
 from raymega.config.check import check
 from raymega.config.load import dump_config, load_config
+from raymega.config.reference import reference
 from raymega.config.schema import Config, DataConfig, GptTask, OptimConfig
 from raymega.errors import ConfigError, UserError
+from tests.processes import REPOSITORY
 
 
 @pytest.fixture
@@ -103,3 +105,7 @@ def test_settings_at_odds(overrides, message):
 def test_a_style_sets_defaults_that_keys_override():
     model = Architecture.of(load_config({}, ["task.kind=gpt", "model.style=llama", "model.tied_head=true"]), 100)
     assert (model.norm, model.positions, model.tied_head, model.causal) == ("rmsnorm", "rotary", True, True)
+
+
+def test_the_reference_page_is_current():
+    assert (REPOSITORY / "docs/config.md").read_text() == reference(), "run python -m raymega.config.reference"

@@ -36,7 +36,7 @@ def test_a_tiny_corpus_reports_its_splits(pair, split, num_valid):
     datasets = load(job(GPT, pair[0], split=split))
     notes = "\n".join(datasets.notes)
     assert f"large: {23 - num_valid} documents for training, {num_valid} for validation, 0 for test" in notes
-    assert datasets.test is None and "no test data" in notes
+    assert datasets.test is None
     assert (datasets.valid is None) == ("no validation data" in notes) == (num_valid == 0)
 
 

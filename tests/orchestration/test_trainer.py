@@ -1,0 +1,33 @@
+"""The private parts of Ray that raymega leans on. If this fails after an upgrade, start in orchestration/trainer.py."""
+
+import inspect
+
+import pytest
+
+
+def parameters(function):
+    return set(inspect.signature(function).parameters)
+
+
+@pytest.fixture
+def trainer():
+    from raymega.orchestration import trainer
+
+    return trainer
+
+
+def test_the_overridden_methods_exist_and_are_called(trainer):
+    assert "self._create_placement_group(" in inspect.getsource(trainer.WorkerGroup._start_impl)
+    assert "self.worker_group_cls.create(" in inspect.getsource(trainer.TrainController._start_worker_group)
+    assert "self._maybe_send_resource_request(" in inspect.getsource(trainer.FixedScalingPolicy)
+    assert hasattr(trainer.FixedScalingPolicy, "after_controller_start")
+    assert hasattr(trainer.DataParallelTrainer, "_get_train_func")
+
+
+def test_the_controller_takes_our_policies_and_settings(trainer):
+    from ray.train.v2._internal.constants import ENV_VARS_TO_PROPAGATE
+
+    wanted = {"train_fn_ref", "train_run_context", "scaling_policy", "failure_policy", "callbacks"}
+    assert wanted <= parameters(trainer.TrainController.__init__)
+    assert "FailureDecision.NOOP" in inspect.getsource(trainer.TrainController._execute_failure_decision)
+    assert trainer._SETTINGS.keys() <= ENV_VARS_TO_PROPAGATE
