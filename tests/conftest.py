@@ -15,7 +15,7 @@ for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS", "MLFLOW_TRACKING_URI"):
     os.environ.pop(name, None)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def ray_cluster():
     """One embedded Ray for tests that run in this process. Subprocesses do not see it, and start their own."""
     with ray_session(min_cpus=8) as session:

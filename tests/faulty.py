@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from raymega.checkpoint import tensors
 from raymega.tasks.task import Bert, Gpt
 
 
@@ -97,3 +98,12 @@ class _Lopsided(_Numbered):
             sample.fields["labels"][0] = -1
             sample.counts["lm"] = len(sample.wanted) - 1
         return samples
+
+
+class SlowDisk(Faulty):
+    """As `Faulty`, and every save takes eight seconds or more."""
+
+    def head(self, model, tensor, kernels):
+        write = tensors._write
+        tensors._write = lambda *args: time.sleep(0.1) or write(*args)
+        return super().head(model, tensor, kernels)

@@ -21,6 +21,7 @@ ORDER = [
     "tracking",
     "run",
     "orchestration",
+    "rehearsal",
     "cli",
     "__init__ __main__",
 ]

@@ -8,10 +8,11 @@ from raymega import __version__
 from raymega.cli.demo import demo
 from raymega.cli.exits import exit_status
 from raymega.cli.prepare import prepare
+from raymega.cli.rehearse import drill, verify
 from raymega.cli.train import train
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (demo, prepare, train):
+for command in (demo, prepare, train, verify, drill):
     app.command()(command)
 
 

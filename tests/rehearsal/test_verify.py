@@ -1,0 +1,27 @@
+"""`raymega verify`."""
+
+import json
+
+from raymega.cli.rehearse import verify
+from raymega.config.load import dump_config
+from raymega.rehearsal.miniature import compare_with_one_process, shrink
+from tests.ranks import train_on_ranks
+from tests.tiny import lines, tiny_config
+
+
+def test_a_large_job_is_shrunk_and_its_layout_matches(corpus, tmp_path, capsys):
+    large = {"model__style": "llama", "model__hidden_size": 4096, "model__num_heads": 32, "model__num_kv_heads": 8}
+    config = tiny_config(corpus, "gpt", tmp_path / "run", train__precision="bf16", layout__tensor=2, **large)
+    (tmp_path / "job.yaml").write_text(dump_config(config))
+    verify(str(tmp_path / "job.yaml"))
+    assert "Worst difference in 20 steps" in capsys.readouterr().out
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_wrong_or_repeated_step_fails_the_comparison(corpus, tmp_path):
+    job = shrink(tiny_config(corpus), str(tmp_path), 3, {})
+    train_on_ranks(1, job.config)
+    first, *rest = lines(tmp_path)
+    for records, passed in [([first], True), ([first | {"loss": first["loss"] + 1e-8}], False), ([first] * 2, False)]:
+        (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in records + rest))
+        assert compare_with_one_process(job).passed == passed
