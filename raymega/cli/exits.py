@@ -18,10 +18,11 @@ def exit_status() -> Iterator[None]:
     except KeyboardInterrupt:
         _exit("raymega: interrupted", 130)
     except RaymegaError as error:
-        _exit(f"raymega: error: {error}", 2 if isinstance(error, UserError) else 1)
+        # An error with a cause arose in this rank alone.
+        _exit(f"raymega: error: {error}", 2 if isinstance(error, UserError) else 1, error.__cause__ is not None)
 
 
-def _exit(message: str, status: int) -> None:
-    if os.environ.get("LOCAL_RANK", "0") == "0" or status == 1:  # under torchrun, every rank finds the same mistake
+def _exit(message: str, status: int, own: bool = False) -> None:
+    if os.environ.get("LOCAL_RANK", "0") == "0" or own:  # under torchrun, every rank finds the same mistake
         print(message, file=sys.stderr, flush=True)
     raise SystemExit(status)

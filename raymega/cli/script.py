@@ -42,7 +42,9 @@ def with_demo_text(config: Config) -> Config:
 
 def _trial(config: Config, overrides: dict[str, Any]) -> Config:
     """What the user set stands; the rest is cut down to run anywhere in a minute or two."""
-    changes: dict[str, Any] = {**_TRIAL, "cluster.workers": "auto", "run.dir": f"{config.run.dir}-trial"}
+    layout = load_config(config, overrides).layout
+    replica = layout.tensor * layout.pipeline
+    changes: dict[str, Any] = {**_TRIAL, "cluster.workers": replica, "run.dir": f"{config.run.dir}-trial"}
     changes |= {"data.weights": None, "data.tokenizer": None, "optim.loss_scale.initial": 1024}
     trial = load_config(config, changes | overrides)
     print(

@@ -22,6 +22,8 @@ class Change:
     @property
     def acceptable(self) -> bool:
         """Whether the run can go on after it: the weights keep their meaning, and no sample is repeated."""
+        if self.key == "data.eval_paths[0]" and None in (self.old, self.new):
+            return False  # that would move the end of the training split
         return self.key.startswith(_CHANGEABLE) and self.key not in _FIXED
 
     def __str__(self) -> str:

@@ -53,7 +53,7 @@ class Guard:
         raise TrainingError(
             f"{problem}, after {len(self.rollbacks)} rollbacks. Lower optim.lr or lengthen optim.warmup_steps"
             f"{', or set train.precision=bf16' if now.loss_scale else ''}; "
-            "then resume with run.accept_changes=true, or start from an earlier checkpoint with run.branch_from"
+            "then resume with run.accept_changes=true, or go further back with run.branch_from and a new run.dir"
         )
 
     def _is_spike(self, now: Progress, loss: float) -> bool:

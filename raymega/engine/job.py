@@ -67,6 +67,7 @@ def _anchor_paths(config: Config) -> Config:
         return str(place(path)) if path and os.path.exists(os.path.expanduser(path)) else path  # else a hub name
 
     data, run = config.data, config.run
+    origin = run.branch_from and str(place(run.branch_from))
     data = replace(
         data,
         paths=tuple(str(place(path)) for path in data.paths),
@@ -74,4 +75,4 @@ def _anchor_paths(config: Config) -> Config:
         tokenizer=anchor(data.tokenizer),
         merges=anchor(data.merges),
     )
-    return replace(config, data=data, run=replace(run, dir=str(place(run.dir)), branch_from=anchor(run.branch_from)))
+    return replace(config, data=data, run=replace(run, dir=str(place(run.dir)), branch_from=origin))

@@ -66,6 +66,10 @@ class Transformer(nn.Module):
         self.norm = Norm(model, tensor) if model.norm_placement == "pre" else None
         self.head = head
         if kernels.compiled:
+            import torch._dynamo
+
+            # Past the default of 8 variants (last or not, padded or not, evaluating...), blocks would run eagerly.
+            torch._dynamo.config.recompile_limit = max(64, torch._dynamo.config.recompile_limit)
             for block in self.blocks:
                 block.compile()
 

@@ -15,6 +15,7 @@ from raymega.orchestration.crew import Crew
 from raymega.run.run import Run
 
 _ROLL_CALL_SECONDS = 1.5
+_EXIT_SECONDS = 60.0
 _STACK_SECONDS = 3.0
 _MAX_GPU_THREADS = 4
 # Frames in which a rank merely waits for the others.
@@ -25,10 +26,11 @@ _WAITING = re.compile(
 
 @dataclass(frozen=True)
 class Fault:
-    kind: Literal["lost", "killed", "error", "hang"]
+    kind: Literal["lost", "cut", "killed", "error", "hang"]
     message: str
     detail: str = ""  # a traceback or a stack
     error: RaymegaError | None = None  # set if trying again cannot help
+    node: str | None = None  # of a lost host
 
 
 class Attempt:
@@ -39,6 +41,7 @@ class Attempt:
         self._ended: dict[str, Ended] = {}
         self._failed: dict[str, orders.Failed] = {}
         self._exited: dict[str, orders.Exited] = {}
+        self._halting: set[str] = set()
         self._stacks: dict[str, str] = {}
         self._progress_at = time.monotonic()
 
@@ -90,6 +93,8 @@ class Attempt:
                 self._failed[sender] = body
             elif isinstance(body, orders.Exited):
                 self._exited[sender] = body
+            elif isinstance(body, orders.Halting):
+                self._halting.add(sender)
             elif isinstance(body, orders.Stack):
                 self._stacks[sender] = body.text
             else:
@@ -101,12 +106,15 @@ class Attempt:
     def _halt(self) -> None:
         """A host that does not answer at once is left out of the next group, if the rest can form one."""
         self._order(self.members, orders.Halt())
-        deadline = time.monotonic() + _ROLL_CALL_SECONDS
+        began = time.monotonic()
         while silent := self.crew.busy & set(self.members) - self.crew.lost.keys():
-            if time.monotonic() > deadline and self.crew.members():
+            waited = time.monotonic() - began
+            if waited > _ROLL_CALL_SECONDS and not silent & self._halting and self.crew.members():
                 for name in silent:
                     self.crew.capacity.suspect(self.crew.hosts[name].node)
                 return
+            for name in silent if waited > _EXIT_SECONDS else ():
+                self.crew.lose(name, "its rank cannot be killed")
             self._listen(launching=False)
 
     def _diagnose(self) -> Fault:
@@ -115,15 +123,14 @@ class Attempt:
                 return Fault("error", f"{self._who(name)} raised {failed.summary}", failed.traceback, failed.error)
         for name in self.members:
             if name in self.crew.lost or name in self.crew.busy:
-                return Fault(
-                    "lost", f"{self._who(name)} was lost with its worker or node", self.crew.lost.get(name, "")
-                )
+                message, node = f"{self._who(name)} was lost with its worker or node", self.crew.hosts[name].node
+                return Fault("lost", message, self.crew.lost.get(name, ""), node=node)
         for name, exited in self._exited.items():
             if not exited.halted:
                 how = f"status {exited.code}" if exited.code >= 0 else signal.Signals(-exited.code).name
                 return Fault("killed", f"{self._who(name)} ended with {how}", exited.output)
         name, failed = next(iter(self._failed.items()))
-        return Fault("lost", f"{self._who(name)} lost touch with its peers", failed.traceback)
+        return Fault("cut", f"{self._who(name)} lost touch with its peers", failed.traceback)
 
     def _find_hung(self) -> Fault:
         self._order(self.members, orders.Inspect())

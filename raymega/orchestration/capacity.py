@@ -29,7 +29,7 @@ class Capacity:
         if self.gpu and embedded and not num_gpus:
             raise ConfigError("cluster.device=cuda, but this machine has no GPU; set cluster.device=cpu")
         self.bundle = {"CPU": 1.0 if threads == "auto" else float(threads)} | ({"GPU": 1.0} if self.gpu else {})
-        self.sizing = Sizing.of(config, num_gpus if self.gpu else 0)
+        self.sizing = Sizing.of(config, max(num_gpus, growth.get("GPU", 0)) if self.gpu else 0)
         if embedded and not self.sizing.fit({"": self._slots(ray.cluster_resources())}):
             raise ConfigError(
                 f"the run needs {self.sizing.minimum} GPUs, and this machine has {num_gpus}; "

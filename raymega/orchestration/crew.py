@@ -1,6 +1,5 @@
 """A set of hosts, started together, that lives through any number of restarts of their ranks."""
 
-import pickle
 import time
 import uuid
 from collections import Counter
@@ -9,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import ray
+from ray import cloudpickle
 
 from raymega.engine.job import Job
 from raymega.errors import ConfigError
@@ -38,25 +38,25 @@ class Crew:
     def assembled(self) -> bool:
         return len(self.hosts.keys() | self.lost.keys()) == self._placement.bundle_count
 
-    def assemble(self) -> str | None:
-        """Take the next step towards having every host, and return why that has failed, if it has."""
+    def assemble(self) -> tuple[bool, str] | None:
+        """Work towards having every host, and on failure return whether nodes were lacking, and why."""
         if self._workers is None and self._placement.wait(_POLL_SECONDS):
             sharded = self._placement.bundle_count > self.capacity.sizing.replica
-            main = partial(host_main, self.name, self.mailbox, pickle.dumps(self._job.for_workers()), sharded)
+            main = partial(host_main, self.name, self.mailbox, cloudpickle.dumps(self._job.for_workers()), sharded)
             report = partial(_report_death, self.name, self.mailbox)
             self._workers = start_workers(lambda: main(), self._placement, report, self._scratch)
         self.poll()
         waited = time.monotonic() - self._began
         if self._workers is None:
-            return "the room was taken, or its node is gone" if waited > _PLACEMENT_SECONDS else None
+            return (True, "the room was taken, or its node is gone") if waited > _PLACEMENT_SECONDS else None
         if ray.wait([self._workers.running], timeout=0)[0]:
             try:
-                return str(ray.get(self._workers.running))
+                return False, str(ray.get(self._workers.running))
             except ray.exceptions.RayError as error:
-                return str(error)
+                return False, str(error)
         if not self.plan.keys() <= {node["NodeID"] for node in ray.nodes() if node["Alive"]}:
-            return "a node was lost"
-        return "they took too long" if waited > max(120.0, self._job.config.cluster.hang_seconds) else None
+            return True, "a node was lost"
+        return (False, "they took too long") if waited > max(120.0, self._job.config.cluster.hang_seconds) else None
 
     def members(self) -> list[str]:
         """Return the hosts for the next group of ranks, in rank order; none if too few are left."""
@@ -81,7 +81,7 @@ class Crew:
                     raise ConfigError(f"the node at {body.address} cannot train: {body.problem}")
                 self.hosts[sender] = body
             elif isinstance(body, orders.Lost):
-                self._lose(sender, body.reason)
+                self.lose(sender, body.reason)
             elif isinstance(body, orders.Exited):
                 self.busy.discard(sender)
             elif isinstance(body, orders.Notice):
@@ -91,7 +91,7 @@ class Crew:
             self.capacity.request()
             for name, seconds in self.mailbox.silence(list(self.hosts.keys() - self.lost.keys())).items():
                 if seconds > self._job.config.cluster.silence_seconds:
-                    self._lose(name, f"it has not answered for {seconds:.0f} s")
+                    self.lose(name, f"it has not answered for {seconds:.0f} s")
         return letters
 
     def disband(self) -> None:
@@ -99,7 +99,7 @@ class Crew:
             ray.kill(self._workers.controller)
         ray.util.remove_placement_group(self._placement)
 
-    def _lose(self, name: str, reason: str) -> None:
+    def lose(self, name: str, reason: str) -> None:
         self.lost.setdefault(name, reason)
         if name in self.hosts:
             self.capacity.suspect(self.hosts[name].node)

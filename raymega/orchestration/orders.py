@@ -50,6 +50,11 @@ class Launched:
 
 
 @dataclass(frozen=True)
+class Halting:
+    """The order arrived. A process that holds a GPU can take seconds to go."""
+
+
+@dataclass(frozen=True)
 class Exited:
     """The last word on a rank."""
 

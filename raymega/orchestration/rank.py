@@ -79,7 +79,7 @@ def main(control: Connection, data: Connection, stacks: int) -> None:
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1, stacks)
     link = _HostLink(control, data)
-    signal.signal(signal.SIGTERM, link.pause)  # a machine that shuts down signals every process
+    signal.signal(signal.SIGTERM, link.pause)
     job, launch, address, gpu = control.recv()
     listener = threading.Thread(target=link.listen, name="raymega-orders")
     listener.start()

@@ -22,7 +22,7 @@ class Supervisor:
         self.cluster = run.job.config.cluster
         self._plan: dict[str, int] = {}  # where the next crew goes
         self._room_since: float | None = None
-        self._surveyed_at = 0.0
+        self._surveyed_at = self._backoff = 0.0
         self._faults: list[Fault] = []  # since the last step that got further than any before
         self._furthest = run.step
         self._reason = ""  # for the pause in progress
@@ -66,10 +66,12 @@ class Supervisor:
             if problem := crew.assemble():
                 for node in crew.plan:
                     self.capacity.suspect(node)
-                self._survive(Fault("killed", "The workers did not start", problem))
+                self._survive(Fault("lost" if problem[0] else "killed", "The workers did not start", problem[1]))
                 return False
-        if not crew.hosts:
-            self._survive(Fault("killed", "The workers died as they started", next(iter(crew.lost.values()))))
+        # A node on which workers cannot start still looks like room. Each try costs a restart, so they thin out.
+        self._backoff = 2 * self._backoff + 30 if crew.lost else 0
+        if crew.lost:
+            self._survive(Fault("killed", "A worker died as it started", next(iter(crew.lost.values()))))
         return True
 
     def _train(self, crew: Crew) -> bool:
@@ -114,11 +116,11 @@ class Supervisor:
         """Return the larger size, once room for it has lasted: nodes tend to arrive in bursts."""
         sizing, size = self.capacity.sizing, len(attempt.members)
         room = sum(sizing.fit(self.capacity.slots(attempt.crew.plan)).values()) if size < sizing.maximum else 0
-        if room <= size:
+        if room <= size or self.run.commits.last_error:  # growing with no save would throw steps away
             self._room_since = None
             return None
         self._room_since = self._room_since or time.monotonic()
-        return room if time.monotonic() - self._room_since >= self.cluster.grow_seconds else None
+        return room if time.monotonic() - self._room_since >= self.cluster.grow_seconds + self._backoff else None
 
     def _survive(self, fault: Fault) -> None:
         """Record a fault, or raise if trying again is pointless. Lost nodes never use up the retries."""
@@ -126,11 +128,13 @@ class Supervisor:
             raise fault.error
         if self.run.step > self._furthest:
             self._faults, self._furthest = [], self.run.step
-        self._faults += [] if fault.kind == "lost" else [fault]
-        repeated = sum(earlier.kind == "error" for earlier in self._faults) > 1
-        if repeated or len(self._faults) > self.cluster.max_restarts:
+        # A host that was lost earlier counts after all if its node is still there: then it crashed.
+        alive = self.capacity.slots({})
+        counted = [each for each in (*self._faults, fault) if each.kind != "lost" or each.node in alive]
+        self._faults.append(fault)
+        if sum(each.kind == "error" for each in counted) > 1 or len(counted) > self.cluster.max_restarts:
             advice = f"\nThe system sends SIGKILL when memory runs out. {MEMORY_ADVICE}" * ("SIGKILL" in fault.message)
-            count = f"{len(self._faults)} failures" if len(self._faults) > 1 else "one failure"
+            count = f"{len(counted)} failures" if len(counted) > 1 else "one failure"
             raise TrainingError(f"{fault.message}; giving up after {count} with no progress.\n{fault.detail}{advice}")
         stack = f"\n{fault.detail}" if fault.kind == "hang" else ""
         self.run.disrupted("fault", f"{fault.message}; restarting.{stack}", cause=fault.kind, detail=fault.detail)

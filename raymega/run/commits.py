@@ -18,7 +18,7 @@ class Commits:
 
     def __init__(self, job: Job, store: Store, lock: RunLock, recorder: Recorder) -> None:
         self.job, self.store, self.lock, self.recorder = job, store, lock, recorder
-        self.last_error = ""
+        self.last_error, self._evaluated = "", False
         self.begin("", 0)
 
     def begin(self, token: str, step: int) -> None:
@@ -28,6 +28,11 @@ class Commits:
         self._evaluations: dict[int, Record] = {}
 
     def evaluated(self, record: Record) -> None:
+        run, first = self.job.config.run, not self._evaluated
+        if first and run.keep_best and run.best_metric not in record:
+            known = ", ".join(key for key in record if key not in ("step", "time", "eval_seconds"))
+            self.recorder.warn("best_metric", f"run.best_metric={run.best_metric} is none of {known}; no best is kept.")
+        self._evaluated = True
         self._evaluations[record["step"]] = {k: v for k, v in record.items() if k not in ("step", "time")}
 
     def add(self, part: Part) -> None:
@@ -48,12 +53,13 @@ class Commits:
             self.store.discard(step, self.token)
             self.recorder.warn("save_failed", f"The checkpoint of step {step} was not saved: {error}", step=step)
             return
-        self.saved_step = step
+        self.saved_step, self.last_error = step, ""
         costs = {name: max(getattr(part, name) for part in parts) for name in ("stall_seconds", "seconds")}
         size = sum(part.size for part in parts)
         self.recorder.event("checkpoint", f"Saved {folder}", step=step, path=str(folder), bytes=size, **costs)
         try:
-            self.store.prune(self.job.config.run)
+            guard = self.job.config.train.guard
+            self.store.prune(self.job.config.run, step - guard.rollback_steps if guard.spike == "rollback" else None)
         except OSError as error:
             self.recorder.warn("prune_failed", f"Old checkpoints could not be deleted: {error}", step=step)
 

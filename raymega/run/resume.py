@@ -62,6 +62,10 @@ def find_checkpoint(location: str, key: str) -> Place:
 
 def _origin(job: Job, folder: Place, manifest: Manifest, branched: bool) -> Origin:
     old = load_config(manifest.config)
+    if not branched and job.config.run.branch_from not in (None, old.run.branch_from):
+        raise CheckpointError(
+            f"run.branch_from starts a new run, but {job.config.run.dir} has one; set another run.dir"
+        )
     found = changes(recipe(old, manifest.fingerprint), recipe(job.config, job.data.fingerprint))
     listing = "".join(f"\n  {change}" for change in found)
     if not all(change.acceptable for change in found):
@@ -69,6 +73,8 @@ def _origin(job: Job, folder: Place, manifest: Manifest, branched: bool) -> Orig
             f"{folder} was trained with another recipe or corpus:{listing}\n"
             "Restore the old settings to continue it, or set another run.dir for a new run"
         )
+    if job.config.train.epochs is not None and old.train.global_batch != job.config.train.global_batch:
+        raise CheckpointError("train.global_batch cannot change in a run measured by train.epochs; set train.steps")
     if found and not (branched or job.config.run.accept_changes):
         raise CheckpointError(
             f"{folder} was trained with other settings:{listing}\n"

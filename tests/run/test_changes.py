@@ -37,6 +37,8 @@ def test_another_recipe_is_refused_with_the_difference_and_nothing_changes(confi
         ({"data__paths": str(other / "documents")}, r"(?s)data.paths\[0\]: new content.*tokenizer: new content"),
         ({"train__seed": 1, "run__accept_changes": True}, "train.seed: 1234 -> 1"),
         ({"optim__lr": 0.0015}, r"(?s)optim.lr: 0.003 -> 0.0015.*run.accept_changes=true"),
+        ({"data__eval_paths": config().data.paths, "run__accept_changes": True}, r"eval_paths\[0\]: added"),
+        ({"run__branch_from": str(tmp_path / "run/checkpoints/step-000002")}, "starts a new run"),
         ({"train__steps": 16}, "train.steps: 8 -> 16"),
     ]:
         with pytest.raises(CheckpointError, match=message):
