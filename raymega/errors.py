@@ -30,6 +30,10 @@ class TrainingError(RaymegaError):
     """Training started and cannot go on."""
 
 
+class StorageDown(RaymegaError, OSError):
+    """An object store gave no answer for as long as it was waited for."""
+
+
 class DamagedCheckpoint(CheckpointError):
     """A checkpoint's files do not match its manifest."""
 

@@ -1,6 +1,7 @@
 """Paths on a local or shared disk, or in object storage, behind one small interface."""
 
 import contextlib
+import io
 import os
 import uuid
 from abc import ABC, abstractmethod
@@ -8,9 +9,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple, cast
 
 from raymega.errors import ConfigError
+from raymega.patience import patiently
 
 SCHEMES = ("s3", "gs")
 
@@ -20,6 +22,11 @@ class Entry:
     name: str
     size: int | None  # None for a folder
     modified: float
+
+
+class Revision(NamedTuple):
+    size: int
+    tag: str  # changes when the object is replaced
 
 
 class Place(ABC):
@@ -75,7 +82,15 @@ def place(location: str | os.PathLike[str]) -> Place:
         raise ConfigError(f"{text} has the scheme {scheme}://; use a path, s3:// or gs://")
     address, _, query = text.partition("?")
     bucket, _, key = address.removeprefix(f"{scheme}://").partition("/")
+    if not bucket or "@" in bucket:  # not echoed: it may hold a secret
+        raise ConfigError(f"write {scheme}://BUCKET/PATH, and give any credentials through the environment")
     return ObjectPlace(scheme, bucket, key.strip("/"), query)
+
+
+def object_place(location: str | os.PathLike[str]) -> "ObjectPlace | None":
+    """Return None for anything but an address in object storage."""
+    found = place(location)
+    return found if isinstance(found, ObjectPlace) else None
 
 
 @dataclass(frozen=True)
@@ -144,6 +159,8 @@ class LocalPlace(Place):
 
 @dataclass(frozen=True)
 class ObjectPlace(Place):
+    """Everything but `writer`, whose stream cannot be replayed, waits for a store that is down."""
+
     scheme: str
     bucket: str
     key: str
@@ -165,26 +182,46 @@ class ObjectPlace(Place):
         return ObjectPlace(self.scheme, self.bucket, f"{self.key}/{name}".lstrip("/"), self.query)
 
     def stat(self) -> Entry | None:
-        info = self._system.get_file_info(self._path)
+        info = patiently(lambda: self._system.get_file_info(self._path), self)
         return None if info.type.name == "NotFound" else _entry(info)
 
     def entries(self) -> list[Entry]:
         from pyarrow.fs import FileSelector
 
-        found = self._system.get_file_info(FileSelector(self._path, allow_not_found=True))
+        found = patiently(lambda: self._system.get_file_info(FileSelector(self._path, allow_not_found=True)), self)
         return sorted(map(_entry, found), key=lambda entry: entry.name)
 
     def reader(self) -> IO[bytes]:
-        return self._system.open_input_file(self._path)
+        return cast(IO[bytes], _ObjectReader(self._open(), self))
+
+    def revision(self) -> Revision | None:
+        """Return None if there is no such object. The time alone would not do: S3 counts whole seconds."""
+        try:
+            with self._open() as file:
+                about = file.metadata()
+                return Revision(file.size(), repr([about.get(key) for key in ("ETag", "Last-Modified", "generation")]))
+        except FileNotFoundError:
+            return None
 
     def writer(self) -> contextlib.AbstractContextManager[IO[bytes]]:
         return self._system.open_output_stream(self._path, compression=None)
 
     def write(self, data: bytes) -> None:
+        patiently(lambda: self._write(data), self)
+
+    def delete(self) -> None:
+        patiently(self._delete, self)
+
+    def _open(self) -> Any:
+        if not self.key:
+            raise FileNotFoundError(f"{self} is a bucket")
+        return patiently(lambda: self._system.open_input_file(self._path), self)
+
+    def _write(self, data: bytes) -> None:
         with self.writer() as file:
             file.write(data)
 
-    def delete(self) -> None:
+    def _delete(self) -> None:
         entry = self.stat()
         if entry is not None and entry.size is not None:
             self._system.delete_file(self._path)
@@ -198,6 +235,26 @@ class ObjectPlace(Place):
     @property
     def _system(self) -> Any:
         return _file_system(f"{self.scheme}://{self.bucket}" + (f"?{self.query}" if self.query else ""))
+
+
+class _ObjectReader(io.RawIOBase):
+    """Each read is a request of its own, so it can be repeated."""
+
+    def __init__(self, file: Any, source: ObjectPlace) -> None:
+        self._file, self._source = file, source
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        return self._file.seek(offset, whence)
+
+    def readinto(self, buffer: Any) -> int:
+        return patiently(lambda: self._file.readinto(buffer), self._source)
+
+    def readall(self) -> bytes:
+        return patiently(self._file.read, self._source)
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
 
 
 def _entry(info: Any) -> Entry:

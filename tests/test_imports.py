@@ -12,6 +12,7 @@ import raymega
 ROOT = Path(raymega.__file__).parent
 ORDER = [
     "errors keys",
+    "patience",
     "text storage",
     "config",
     "data parallel",

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from raymega.checkpoint.manifest import FILE, Manifest, read_manifest
 from raymega.config.schema import RunConfig
 from raymega.errors import DamagedCheckpoint
+from raymega.patience import patiently
 from raymega.storage import LocalPlace, Place
 
 _FINAL = re.compile(r"step-(\d{6,})")
@@ -47,7 +48,7 @@ class Store:
 
     def discard(self, step: int, token: str) -> None:
         with contextlib.suppress(OSError):
-            _remove(self.draft(step, token))
+            patiently(lambda: _remove(self.draft(step, token)), self.root, at_most=0)
 
     def discard_drafts(self) -> None:
         """Remove what unfinished saves left. Call it only while no rank is writing."""
@@ -57,18 +58,23 @@ class Store:
         for step in set(self._named()) - set(self.steps()):
             _remove(self.folder(step))
 
-    def retire_after(self, step: int, damaged: Mapping[int, str]) -> None:
+    def retire_after(self, step: int, damaged: Mapping[int, str], token: str = "") -> None:
         """Clear the way for a run that continues from `step`. On a disk, a damaged checkpoint is kept aside."""
         for later in [later for later in self.steps() if later > step]:
             folder = self.folder(later)
             self._metrics.pop(later, None)
             if isinstance(folder, LocalPlace) and later in damaged:
                 self._set_aside(folder, "damaged")
+            elif token and not folder.local:
+                _remove_files(folder, sparing=token)  # the ranks with that token may already be saving there
             else:
                 self._delete(later)
 
-    def prune(self, run: RunConfig) -> None:
-        """Delete the sound checkpoints that are neither recent nor best. A damaged one counts as neither."""
+    def prune(self, run: RunConfig, fallback: int | None = None) -> None:
+        """Delete the sound checkpoints that are neither recent nor best. A damaged one counts as neither.
+
+        The newest from step `fallback` or before stays too, for a rollback to return to.
+        """
         if run.keep_last is None:
             return
         sound = [step for step in self.steps() if self._looks_sound(step)]
@@ -76,6 +82,7 @@ class Store:
         scores = {step: self._metrics[step].get(run.best_metric) for step in sound}
         ranked = sorted((sign * score, step) for step, score in scores.items() if score is not None)
         keep = {*sound[-run.keep_last :], *(step for _, step in ranked[: run.keep_best])}
+        keep.update([step for step in sound if fallback is not None and step <= fallback][-1:])
         for step in sound:
             if step not in keep:
                 self._delete(step)
@@ -111,9 +118,14 @@ class Store:
 
 
 def _remove(folder: Place) -> None:
-    """Delete raymega's own files, the manifest first, and the folder if that empties it."""
+    """Delete raymega's own files, and the folder if that empties it."""
+    _remove_files(folder)
+    folder.delete()
+
+
+def _remove_files(folder: Place, sparing: str | None = None) -> None:
+    """The manifest goes first."""
     (folder / FILE).delete()
     for entry in folder.entries():
-        if _OURS.fullmatch(entry.name):
+        if _OURS.fullmatch(entry.name) and not entry.name.endswith(f"-{sparing}.safetensors"):
             (folder / entry.name).delete()
-    folder.delete()

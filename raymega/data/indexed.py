@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from raymega.data.cache import Snapshot
 from raymega.errors import DataError
+from raymega.storage import ObjectPlace, object_place
 
 MAGIC = b"MMIDIDX\0\0"
 HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, documents + 1
@@ -42,9 +44,15 @@ class Shard:
     `searchsorted` among them, so slice them first.
     """
 
-    def __init__(self, prefix: str) -> None:
-        self.prefix = _find(prefix)
-        self._idx, self._bin = _map(f"{self.prefix}.idx"), _map(f"{self.prefix}.bin")
+    def __init__(self, prefix: str, snapshot: Snapshot | None = None) -> None:
+        if remote := object_place(prefix):
+            snapshot = snapshot or _find_objects(remote)
+            name = min(snapshot.files).removesuffix(".bin")
+            self.prefix, self._local = str(snapshot.folder / name), str(snapshot.fetch() / name)
+        else:
+            self.prefix = self._local = _find(prefix)
+        self._snapshot = snapshot
+        self._idx, self._bin = _map(f"{self._local}.idx"), _map(f"{self._local}.bin")
         if isinstance(self._bin, mmap.mmap) and hasattr(mmap, "MADV_RANDOM"):
             self._bin.madvise(mmap.MADV_RANDOM)  # samples are shuffled, so read-ahead is wasted
         index = _parse(self._idx, f"{self.prefix}.idx")
@@ -57,8 +65,8 @@ class Shard:
         self._check(index.dtype.itemsize)
         self.tokens: NDArray[np.integer] = np.frombuffer(self._bin, index.dtype)  # [tokens]
 
-    def __reduce__(self) -> tuple[type["Shard"], tuple[str]]:
-        return Shard, (self.prefix,)
+    def __reduce__(self) -> tuple[type["Shard"], tuple[str, Snapshot | None]]:
+        return Shard, (self.prefix, self._snapshot)
 
     def __repr__(self) -> str:
         return f"Shard({self.prefix!r})"
@@ -83,7 +91,7 @@ class Shard:
             if size > _PROBES * _PROBE_BYTES:
                 offsets = [probe * (size - _PROBE_BYTES) // (_PROBES - 1) for probe in range(_PROBES)]
             # Through the mapping, which is advised against read-ahead, each page would be a request of its own.
-            with open(self.prefix + suffix, "rb", buffering=0) as file:
+            with open(self._local + suffix, "rb", buffering=0) as file:
                 for offset in offsets:
                     digest.update(os.pread(file.fileno(), _PROBE_BYTES, offset))
         return digest.hexdigest()[:32]
@@ -114,6 +122,14 @@ def _find(given: str) -> str:
     if missing:
         raise DataError(f"no shard at {prefix}: {prefix}.bin and .idx do not exist; {_advice(Path(prefix))}")
     return prefix
+
+
+def _find_objects(given: ObjectPlace) -> Snapshot:
+    name = given.name[:-4] if given.name.endswith((".bin", ".idx")) else given.name
+    found = Snapshot.take(given.parent, names := (f"{name}.bin", f"{name}.idx"))
+    if missing := [str(given.parent / name) for name in names if name not in found.files]:
+        raise DataError(f"there is no {' and no '.join(missing)}; a shard needs both its .bin and its .idx")
+    return found
 
 
 def _advice(path: Path) -> str:

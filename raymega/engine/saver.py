@@ -1,5 +1,6 @@
 """Writing this rank's part of a checkpoint, while training goes on."""
 
+import math
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,6 +14,7 @@ from raymega.engine.messages import Link, Part, Tick
 from raymega.engine.progress import Progress
 from raymega.parallel.mesh import Group
 from raymega.parallel.spec import Piece
+from raymega.patience import patiently
 
 
 class Saver:
@@ -51,8 +53,10 @@ class Saver:
 
     def _write(self, pieces: Mapping[str, Piece], progress: Progress, began: float, stall: float | None) -> None:
         file, error = self.store.rank_file(progress.step, self.token, self.world.rank), None
+        # A background save that waited for the store would hold up the next one, and training with it.
+        wait = math.inf if stall is None else 0
         try:
-            size, index = write_pieces(file, pieces, lambda: self.link.send(Tick()))
+            size, index = patiently(lambda: write_pieces(file, pieces, lambda: self.link.send(Tick())), file, wait)
         except (OSError, FloatingPointError) as failure:
             size, index, error = 0, {}, str(failure)
         seconds = time.perf_counter() - began

@@ -12,6 +12,7 @@ import uuid
 from typing import IO, Any
 
 from raymega.errors import CheckpointError, TrainingError
+from raymega.patience import patiently
 from raymega.storage import LocalPlace, Place
 
 RENEW_SECONDS = 3.0
@@ -33,8 +34,11 @@ class RunLock:
 
     def check(self) -> None:
         """Raise if another driver took over while this one could not reach the storage."""
-        if self._file is None and not self._still_mine():
+        if not self.held():
             raise TrainingError(f"another driver has taken over {self._dir}, so this one stops")
+
+    def held(self) -> bool:
+        return self._file is not None or self._still_mine()
 
     def release(self) -> None:
         self._released.set()
@@ -42,9 +46,8 @@ class RunLock:
             self._file.close()
             return
         self._renewer.join(RENEW_SECONDS)
-        with contextlib.suppress(OSError):
-            if self._still_mine():
-                self._lease.delete()
+        # Marked, not deleted: a driver that was cut off must still learn that another came after it.
+        self._rewrite(released=True)
 
     def _lock_file(self, run_dir: LocalPlace) -> IO[str] | None:
         run_dir.path.mkdir(parents=True, exist_ok=True)
@@ -64,10 +67,9 @@ class RunLock:
 
     def _take_lease(self) -> None:
         first, deadline = self._read(), time.monotonic() + EXPIRY_SECONDS
-        # Clocks differ between hosts, so only a lease long out of date is taken without watching it.
-        while first and time.monotonic() < deadline and time.time() - first.get("time", 0) < 20 * EXPIRY_SECONDS:
+        while _may_be_live(first) and time.monotonic() < deadline:
             time.sleep(0.5)
-            if (now := self._read()) and now != first:
+            if _may_be_live(now := self._read()) and now != first:
                 raise self._refusal(now)
             first = now
         self._write()
@@ -77,9 +79,17 @@ class RunLock:
 
     def _renew(self) -> None:
         while not self._released.wait(RENEW_SECONDS):
-            with contextlib.suppress(OSError):
-                if self._still_mine():
-                    self._write()
+            self._rewrite(released=False)
+
+    def _rewrite(self, released: bool) -> None:
+        """Tried once: a write that waited out an outage could land on the lease of a newer driver."""
+
+        def rewrite() -> None:
+            if self._still_mine():
+                self._write(released)
+
+        with contextlib.suppress(OSError):
+            patiently(rewrite, self._lease, at_most=0)
 
     def _still_mine(self) -> bool:
         self._lost = self._lost or self._read().get("token", self._holder["token"]) != self._holder["token"]
@@ -91,12 +101,17 @@ class RunLock:
         except FileNotFoundError:
             return {}
 
-    def _write(self) -> None:
-        self._lease.write(json.dumps(self._holder | {"time": time.time()}).encode())
+    def _write(self, released: bool = False) -> None:
+        self._lease.write(json.dumps(self._holder | {"time": time.time(), "released": released}).encode())
 
     def _refusal(self, holder: dict[str, Any]) -> CheckpointError:
         who = f" (process {holder['pid']} on {holder['host']})" if "pid" in holder else ""
         return CheckpointError(f"{self._dir} is in use by another driver{who}; stop that one, or set another run.dir")
+
+
+def _may_be_live(lease: dict[str, Any]) -> bool:
+    """Clocks differ between hosts, so only a lease long out of date is taken without watching it."""
+    return not lease.get("released") and time.time() - lease.get("time", 0) < 20 * EXPIRY_SECONDS
 
 
 def _parse(text: str | bytes) -> dict[str, Any]:

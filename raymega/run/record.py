@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from raymega.storage import Place
@@ -13,8 +13,8 @@ METRICS, EVENTS = "metrics.jsonl", "events.jsonl"
 
 
 class Recorder:
-    def __init__(self, run_dir: Place) -> None:
-        self._metrics, self._events = Journal(run_dir / METRICS), Journal(run_dir / EVENTS)
+    def __init__(self, run_dir: Place, owned: Callable[[], bool] = lambda: True) -> None:
+        self._metrics, self._events = Journal(run_dir / METRICS, owned), Journal(run_dir / EVENTS, owned)
         self.reporters: list[Reporter] = []
         self._lock = threading.Lock()  # mirrors warn from their own threads
 

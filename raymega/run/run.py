@@ -47,7 +47,7 @@ class Run:
         self.recipe = recipe(job.config, job.data.fingerprint)
         resumed = self._origin.folder is not None and not self._origin.branched
         self.info = describe_run(self.dir, job, f"{derive(repr(self.recipe)):016x}", resumed)
-        self.recorder = Recorder(self.dir)
+        self.recorder = Recorder(self.dir, lock.held)
         self.commits = Commits(job, self.store, lock, self.recorder)
         self.tracking_uri = tracking_uri(str(self.dir)) if job.config.run.mlflow else None
         self.step = self._origin.progress.step
@@ -127,7 +127,7 @@ class Run:
         origin, step = self._origin, self._origin.progress.step
         for damaged in sorted(self._damaged):
             self.recorder.warn("damaged", f"Passing over a damaged checkpoint: {self._damaged[damaged]}", step=damaged)
-        self.store.retire_after(step, self._damaged)
+        self.store.retire_after(step, self._damaged, self.commits.token)
         self._damaged.clear()
         history = self.recorder.history()
         if origin.branched and origin.folder is not None:

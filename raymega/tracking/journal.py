@@ -7,13 +7,15 @@ import shutil
 import tempfile
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from raymega.patience import patiently
 from raymega.storage import LocalPlace, Place
 from raymega.tracking.reporter import Record
 
 _UPLOAD_SECONDS = 10.0
+_CLOSE_SECONDS = 30.0
 
 
 def read_records(file: Place) -> Iterator[Record]:
@@ -26,9 +28,13 @@ def read_records(file: Place) -> Iterator[Record]:
 
 
 class Journal:
-    """Objects cannot be appended to, so there the lines go to a temporary file that is uploaded now and then."""
+    """Objects cannot be appended to, so there the lines go to a temporary file that is uploaded now and then.
 
-    def __init__(self, file: Place) -> None:
+    `owned` is asked before each upload, which would otherwise replace the file of a driver that has taken over.
+    """
+
+    def __init__(self, file: Place, owned: Callable[[], bool] = lambda: True) -> None:
+        self._owned = owned
         self._file, self._lock, self._closed = file, threading.Lock(), threading.Event()
         self._unwritten = b""
         self._uploaded = True
@@ -61,12 +67,12 @@ class Journal:
             with self._local.reader() as file:
                 os.fsync(file.fileno())
         else:
-            self._upload()
+            patiently(self._upload, self._file)
 
     def close(self) -> None:
         self._closed.set()
         with contextlib.suppress(OSError):
-            self.sync()
+            patiently(self.sync, self._file, at_most=_CLOSE_SECONDS)
         if not self._file.local:
             shutil.rmtree(self._local.path.parent, ignore_errors=True)
 
@@ -79,7 +85,7 @@ class Journal:
 
     def _upload(self) -> None:
         with self._lock:
-            if self._uploaded:
+            if self._uploaded or not self._owned():
                 return
             self._uploaded = True  # first: a line that arrives during the upload resets it
             try:
@@ -93,7 +99,7 @@ class Journal:
         while not self._closed.wait(pause):
             began = time.monotonic()
             with contextlib.suppress(OSError):
-                self._upload()
+                patiently(self._upload, self._file, at_most=0)
             pause = max(_UPLOAD_SECONDS, 20 * (time.monotonic() - began))
 
 

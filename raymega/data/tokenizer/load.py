@@ -1,19 +1,22 @@
 """Loading a tokenizer from any of the forms in which people keep one. No file is ever run or unpickled."""
 
+import contextlib
 import difflib
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
+from raymega.data.cache import Snapshot
 from raymega.data.tokenizer import build
 from raymega.data.tokenizer.backends import FastTokenizer, SentencePieceTokenizer
 from raymega.data.tokenizer.base import USUAL_NAMES, Tokenizer
 from raymega.errors import DataError
+from raymega.storage import object_place
 from raymega.text import read_bytes, read_text
 
 MAX_FILE_BYTES = 2**28
@@ -39,6 +42,26 @@ def load_tokenizer(
 
     `merges` belongs to a GPT-2 vocabulary and `lowercase` to a WordPiece one; with anything else they are refused.
     """
+    with _on_disk(spec) as local, _on_disk(merges) if merges is not None else contextlib.nullcontext() as local_merges:
+        return _load(local, local_merges, lowercase)
+
+
+@contextlib.contextmanager
+def _on_disk(spec: str | os.PathLike[str]) -> Iterator[str | os.PathLike[str]]:
+    """Cache a file or folder that is in object storage, with whatever is read beside it."""
+    if not (remote := object_place(spec)):
+        yield spec
+        return
+    is_file = bool(remote.key and Snapshot.take(remote.parent, [remote.name]).files)
+    folder, models = (remote.parent, (remote.name,)) if is_file else (remote, _MODEL_FILES)
+    snapshot = Snapshot.take(folder, [*models, *_CONFIG_FILES, *_merges_names(Path(models[0]))])
+    if not snapshot.files:
+        raise DataError(f"tokenizer {spec} does not exist")
+    with snapshot.opened() as copy:
+        yield copy / remote.name if is_file else copy
+
+
+def _load(spec: str | os.PathLike[str], merges: str | os.PathLike[str] | None, lowercase: bool | None) -> Tokenizer:
     path = _locate(os.fspath(spec))
     config = _read_config(path) if path.is_dir() else _read_config(path.parent) if path.name in _MODEL_FILES else {}
     if path.is_dir():
@@ -176,8 +199,12 @@ def _bpe(path: Path, vocabulary: dict[str, Any], merges: str | os.PathLike[str] 
     return build.byte_level_bpe(vocabulary, pairs)
 
 
+def _merges_names(vocabulary: Path) -> tuple[str, ...]:
+    return "merges".join(vocabulary.stem.rsplit("vocab", 1)) + ".txt", "merges.txt", "vocab.bpe"
+
+
 def _merges_beside(vocabulary: Path) -> Path:
-    names = ("merges".join(vocabulary.stem.rsplit("vocab", 1)) + ".txt", "merges.txt", "vocab.bpe")
+    names = _merges_names(vocabulary)
     for name in names:
         if vocabulary.with_name(name).is_file():
             return vocabulary.with_name(name)

@@ -3,10 +3,12 @@
 import json
 from pathlib import Path
 
+from raymega.data.cache import Snapshot
 from raymega.data.indexed import Shard
 from raymega.data.tokenizer.base import Tokenizer
 from raymega.data.tokenizer.load import load_tokenizer
 from raymega.errors import DataError
+from raymega.storage import object_place
 from raymega.text import read_text
 
 VERSION = 1
@@ -28,10 +30,19 @@ def record_tokenizer(prefix: str, tokenizer: Tokenizer) -> None:
 def recorded_tokenizer(prefix: str) -> Tokenizer | None:
     """Return the tokenizer stored beside a shard, or None for a shard that another tool made."""
     shard = Shard(prefix)
-    path = record_path(shard.prefix)
-    if not path.is_file():
+    if not (remote := object_place(shard.prefix)):
+        path = record_path(shard.prefix)
+        return _read_record(shard, path, str(path.parent)) if path.is_file() else None
+    record = record_path(remote.name)
+    snapshot = Snapshot.take(remote.parent / record.parent.name, [record.name])
+    if not snapshot.files:
         return None
-    remedy = f"run `raymega prepare` again, or delete {path.parent} and set data.tokenizer"
+    with snapshot.opened() as copy:
+        return _read_record(shard, copy / record.name, str(snapshot.folder))
+
+
+def _read_record(shard: Shard, path: Path, folder: str) -> Tokenizer:
+    remedy = f"run `raymega prepare` again, or delete {folder} and set data.tokenizer"
     try:
         record = json.loads(read_text(path, limit=2**20, what="tokenizer record"))
         if record["version"] != VERSION:
@@ -41,7 +52,7 @@ def recorded_tokenizer(prefix: str) -> Tokenizer | None:
         raise DataError(f"{path} is damaged; {remedy}") from None
     if shard_fingerprint != shard.fingerprint():
         raise DataError(f"{shard.prefix}.bin or .idx was replaced after its tokenizer was recorded; {remedy}")
-    tokenizer = load_tokenizer(path.parent)
+    tokenizer = load_tokenizer(folder)
     if tokenizer.fingerprint != tokenizer_fingerprint:
-        raise DataError(f"the vocabulary in {path.parent} changed after the shard was made; {remedy}")
+        raise DataError(f"the vocabulary in {folder} changed after the shard was made; {remedy}")
     return tokenizer

@@ -1,0 +1,120 @@
+"""Copies of objects on this node's disk, where they can be mapped."""
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from raymega.errors import DataError, StorageDown
+from raymega.storage import LocalPlace, ObjectPlace, Revision
+
+_CHUNK_BYTES = 2**26  # each is one request
+_ROOM_ADVICE = "free some space, or set RAYMEGA_CACHE to a folder on another disk"
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "raymega")
+    return Path(os.environ.get("RAYMEGA_CACHE") or default).expanduser().absolute()
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Some objects of one folder, as they were at one moment. It travels to the workers, so all read the same bytes."""
+
+    folder: ObjectPlace
+    files: dict[str, Revision]
+
+    @classmethod
+    def take(cls, folder: ObjectPlace, names: Iterable[str]) -> "Snapshot":
+        """Ask the store about each name, and leave out those that it does not have."""
+        found = {name: _revision(folder / name) for name in sorted(set(names))}
+        return cls(folder, {name: revision for name, revision in found.items() if revision})
+
+    def fetch(self) -> Path:
+        """Return a local folder that holds the files. If this node has them, the store is not asked."""
+        identity = [str(self.folder), [(name, *revision) for name, revision in self.files.items()]]
+        copy = cache_folder() / hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+        if self._is_at(copy):
+            return copy
+        try:
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            with copy.with_suffix(".lock").open("a") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                if not self._is_at(copy):
+                    self._download(copy)
+        except StorageDown:
+            raise
+        except OSError as error:
+            raise DataError(f"{self} cannot be cached in {copy.parent}: {error}; {_ROOM_ADVICE}") from None
+        return copy
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[Path]:
+        """Fetch, and make complaints about the copies name the objects."""
+        copy = self.fetch()
+        try:
+            yield copy
+        except DataError as error:
+            raise DataError(str(error).replace(str(copy), str(self.folder).partition("?")[0])) from None
+
+    def __str__(self) -> str:
+        return str(self.folder / max(self.files, key=lambda name: self.files[name].size, default=""))
+
+    def _is_at(self, copy: Path) -> bool:
+        try:
+            return copy.is_dir() and all((copy / name).stat().st_size == size for name, (size, _) in self.files.items())
+        except OSError:
+            return False
+
+    def _download(self, copy: Path) -> None:
+        draft = copy.with_suffix(".partial")
+        for leftover in (draft, copy):
+            shutil.rmtree(leftover, ignore_errors=True)
+        needed, free = sum(size for size, _ in self.files.values()), shutil.disk_usage(copy.parent).free
+        if needed > free:
+            raise DataError(f"{self} needs {needed:,} bytes in {copy.parent}, which has {free:,} free; {_ROOM_ADVICE}")
+        try:
+            draft.mkdir()
+            for name, revision in self.files.items():
+                _copy(self.folder / name, revision, LocalPlace(draft / name))
+            LocalPlace(draft).rename(copy.name)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+def _copy(source: ObjectPlace, revision: Revision, target: LocalPlace) -> None:
+    _require(source, revision)
+    with _reading(source):
+        reader = source.reader()
+    with reader, target.writer() as writer:
+        for start in range(0, revision.size, _CHUNK_BYTES):
+            with _reading(source):
+                chunk = reader.read(min(_CHUNK_BYTES, revision.size - start))
+            writer.write(chunk)
+    _require(source, revision)  # the chunks could be of two objects
+
+
+def _require(source: ObjectPlace, revision: Revision) -> None:
+    if (now := _revision(source)) != revision:
+        raise DataError(f"{source} was {'replaced' if now else 'deleted'} after the run opened it; start the run again")
+
+
+def _revision(source: ObjectPlace) -> Revision | None:
+    with _reading(source):
+        return source.revision()
+
+
+@contextlib.contextmanager
+def _reading(source: ObjectPlace) -> Iterator[None]:
+    try:
+        yield
+    except StorageDown:
+        raise
+    except OSError as error:
+        raise DataError(
+            f"{source} cannot be read ({error}); check that this node's credentials may list and read the bucket"
+        ) from None
