@@ -1,9 +1,10 @@
 """Rules that span several settings."""
 
 import math
+import re
 
 from raymega.config.architecture import Architecture
-from raymega.config.schema import Config, OptimConfig
+from raymega.config.schema import ClusterConfig, Config, OptimConfig
 from raymega.errors import ConfigError
 
 
@@ -15,6 +16,7 @@ def check(config: Config) -> None:
     _check_model(model, config.data.seq_len)
     _check_layout(config, model)
     _check_optim(config.optim)
+    _check_notices(config.cluster)
 
 
 def _check_model(model: Architecture, seq_len: int) -> None:
@@ -62,6 +64,15 @@ def _check_optim(optim: OptimConfig) -> None:
         raise ConfigError("optim.wsd_decay_steps has no effect here; remove it, or set optim.schedule=wsd")
     if optim.loss_scale.minimum > optim.loss_scale.initial:
         raise ConfigError("optim.loss_scale.minimum is above optim.loss_scale.initial; lower the minimum")
+
+
+def _check_notices(cluster: ClusterConfig) -> None:
+    if cluster.metadata_url is None:
+        return
+    if cluster.preemption_notices == "none":
+        raise ConfigError("cluster.metadata_url has no effect here; remove it, or set cluster.preemption_notices")
+    if not re.fullmatch(r"http://([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?/?", cluster.metadata_url):
+        raise ConfigError(f"cluster.metadata_url={cluster.metadata_url} is not http://HOST or http://HOST:PORT")
 
 
 def divisors(number: int) -> list[int]:

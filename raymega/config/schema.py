@@ -184,7 +184,11 @@ class ClusterConfig:
     grow_seconds: float = setting(10.0, "How long room for more workers must last before the run grows.", at_least=0)
     silence_seconds: float = setting(15.0, "A worker that is unreachable for this long is lost.", at_least=2)
     hang_seconds: float = setting(600.0, "Ranks that make no progress for this long are restarted.", at_least=2)
-    max_restarts: int = setting(5, "Crashes or hangs in a row, with no step between, that are retried.", at_least=0)
+    max_restarts: int = setting(5, "Crashes or hangs that are retried while the run gets no further.", at_least=0)
+    preemption_notices: Literal["none", "aws", "gcp"] = setting(
+        "none", "Watch this cloud's metadata server, to save and leave a spot node before it is taken back."
+    )
+    metadata_url: str | None = setting(None, "Where each node finds that server; null is the cloud's own address.")
 
 
 @dataclass(frozen=True, kw_only=True)

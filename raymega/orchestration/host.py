@@ -15,9 +15,10 @@ import ray.train
 from raymega.engine.feed import prefetch
 from raymega.engine.job import Job
 from raymega.engine.messages import Event, Metrics, Start, Tick
-from raymega.errors import UserError
+from raymega.errors import StorageDown, UserError
 from raymega.orchestration import orders
 from raymega.orchestration.mailbox import DRIVER, Letter, Mailbox
+from raymega.orchestration.notices import await_notice
 from raymega.orchestration.nursery import Child, Nursery
 from raymega.orchestration.session import available_cores
 from raymega.orchestration.stream import windows
@@ -42,6 +43,7 @@ class _Host:
         self.nursery = Nursery(["torch.distributed.fsdp", "torch._dynamo"] if sharded else [])
         self.address = ray.util.get_node_ip_address()
         self.outbox: queue.SimpleQueue[Letter] = queue.SimpleQueue()
+        self.token = ""  # of the last start
         self.child: Child | None = None
         self.relay: threading.Thread | None = None
 
@@ -49,6 +51,8 @@ class _Host:
         _spawn(self._post)
         problem = self._open_job() or self.nursery.ready()
         self._say("", orders.Hello(ray.get_runtime_context().get_node_id(), self.address, available_cores(), problem))
+        if not problem and self.job.config.cluster.preemption_notices != "none":
+            _spawn(self._watch)
         while True:
             for letter in self.mailbox.collect(self.name, timeout=1.0):
                 self._obey(letter)
@@ -60,7 +64,13 @@ class _Host:
             self.job.data.train.samples([0])
         except UserError as error:
             return f"it cannot read the data ({error}). Put the shards on a disk that all nodes share, or in s3:// or gs://"
-        if not (place(self.job.config.run.dir) / INFO).stat():
+        try:
+            seen = (place(self.job.config.run.dir) / INFO).stat()
+        except StorageDown:
+            raise  # not this node's fault, so it counts as a crash and is retried
+        except OSError as error:
+            return f"it cannot read run.dir={self.job.config.run.dir} ({error}). Give every node access to it"
+        if not seen:
             return (
                 f"it does not see run.dir={self.job.config.run.dir}. "
                 "Set run.dir to a folder that all nodes share, or to s3:// or gs://"
@@ -73,6 +83,7 @@ class _Host:
             self._launch(order)
         elif isinstance(order, orders.Halt) and self.child is not None:
             self.child.kill()
+            self._say(letter.token, orders.Halting())
         elif isinstance(order, orders.Pause) and self.child is not None:
             with contextlib.suppress(OSError):
                 self.child.control.send(order)
@@ -83,6 +94,7 @@ class _Host:
         if self.child is not None and self.relay is not None:
             self.child.kill()
             self.relay.join()
+        self.token = launch.start.token
         self.child = child = self.nursery.fork()
         self._say(launch.start.token, orders.Launched(child.pid))
         with contextlib.suppress(OSError):  # it is already dead, which the relay will report
@@ -111,6 +123,13 @@ class _Host:
             reason = str(error).strip().rpartition("\n")[2]
             message = f"Ray Data stopped on {self.address} ({reason}); the worker builds its own batches."
             self._say(start.token, Event("stream_failed", message, {"level": "warning"}))
+
+    def _watch(self) -> None:
+        def warn(problem: str) -> None:
+            self._say(self.token, Event("notices_failed", f"On {self.address}, {problem}.", {"level": "warning"}))
+
+        cluster = self.job.config.cluster
+        self._say("", orders.Notice(await_notice(cluster.preemption_notices, cluster.metadata_url, warn)))
 
     def _say(self, token: str, body: Any) -> None:
         self.outbox.put(Letter(self.name, token, body))

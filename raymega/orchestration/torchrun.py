@@ -7,6 +7,7 @@ import signal
 import threading
 import uuid
 from collections.abc import Iterator, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -21,7 +22,9 @@ from raymega.engine.trouble import explain
 from raymega.errors import ConfigError, RaymegaError
 from raymega.orchestration.signals import StopRequest, stop_on_signals
 from raymega.parallel.mesh import Mesh
+from raymega.run.folder import INFO
 from raymega.run.run import Run, Summary, open_run
+from raymega.storage import place
 from raymega.tracking.reporter import Reporter
 
 
@@ -70,6 +73,9 @@ def train_under_torchrun(job: Job, reporters: Sequence[Reporter] = ()) -> Summar
             if isinstance(decision, Summary):
                 return decision
             assert decision is not None
+            if not (place(job.config.run.dir) / INFO).stat():
+                message = f"rank {mesh.world.rank} does not see run.dir={job.config.run.dir}; use a shared folder"
+                raise ConfigError(message) from FileNotFoundError(INFO)
             ended = _attempt(job, decision, mesh, link, run)
 
 
@@ -120,18 +126,20 @@ def _process_group(job: Job) -> Iterator[Mesh]:
     low, high = (size, size) if workers == "auto" else (workers, workers) if isinstance(workers, int) else workers
     if not low <= size <= high and os.environ["RANK"] == "0":
         print(f"torchrun started {size} ranks, so cluster.workers={workers} does not apply.", flush=True)
+    if config.cluster.preemption_notices != "none":
+        raise ConfigError("cluster.preemption_notices needs Ray; under torchrun, set it to none and send SIGTERM")
     gpu = torch.cuda.is_available() if config.cluster.device == "auto" else config.cluster.device == "cuda"
-    if gpu and not torch.cuda.is_available():
-        raise ConfigError("cluster.device=cuda, but torch sees no GPU; set cluster.device=cpu")
+    if gpu and (wanted := int(os.environ.get("LOCAL_WORLD_SIZE", 1))) > (found := torch.cuda.device_count()):
+        raise ConfigError(f"{wanted} ranks share a node with {found} GPUs; start fewer, or set cluster.device=cpu")
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if gpu else torch.device("cpu")
     if config.cluster.threads_per_worker != "auto":
         torch.set_num_threads(config.cluster.threads_per_worker)
     tune_process(job, device)
-    with contextlib.ExitStack() as stack:
-        if not dist.is_initialized():
-            dist.init_process_group("nccl" if gpu else "gloo")
-            stack.callback(dist.destroy_process_group)
-        yield Mesh.build(device, config.layout.tensor)
+    if own := not dist.is_initialized():
+        dist.init_process_group("nccl" if gpu else "gloo", timeout=timedelta(seconds=config.cluster.hang_seconds))
+    yield Mesh.build(device, config.layout.tensor)
+    if own:  # not after an error: it would wait for peers that are inside a collective
+        dist.destroy_process_group()
 
 
 def _from_rank_zero(value: Any) -> Any:

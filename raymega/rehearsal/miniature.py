@@ -57,6 +57,8 @@ def shrink(config: Config, run_dir: str, steps: int, overrides: Mapping[str, Any
         "train.precision": "fp64",
         "layout.micro_batch": 1 if layout.micro_batch == 1 else 2,
         "cluster.threads_per_worker": 1,
+        "cluster.preemption_notices": "none",
+        "cluster.metadata_url": None,
     }
     run = RunConfig(dir=run_dir, checkpoint_every=0, eval_every=10, eval_samples=7, keep_last=3, mlflow=False)
     return plan_job(load_config(replace(config, run=run), small | dict(overrides)))
