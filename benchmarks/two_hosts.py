@@ -2,8 +2,8 @@
 
     sudo .venv/bin/python benchmarks/two_hosts.py
 
-Needs Linux, root, ip, ss, unshare, nsenter and the test extras. Each host has its own network, with no route out, and its
-own file system for caches, logs and scratch. Everything ends with this script's process namespace.
+Needs Linux, root, ip, ss, unshare, nsenter and the test extras. Each host has its own network, with no route out,
+and its own file system for caches, logs and scratch. Everything ends with this script's process namespace.
 """
 
 import os
