@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from raymega.errors import RaymegaError as RaymegaError
     from raymega.errors import UserError as UserError
     from raymega.orchestration.train import train as train
+    from raymega.orchestration.sweep import sweep as sweep
     from raymega.run.run import Summary as Summary
 
 # Loaded on first use, so that `raymega --help` and each helper process import only what they need.
@@ -20,6 +21,7 @@ _HOMES = {
     "Summary": "run.run",
     "UserError": "errors",
     "load_config": "config.load",
+    "sweep": "orchestration.sweep",
     "train": "orchestration.train",
 }
 __all__ = sorted(_HOMES)

@@ -21,6 +21,7 @@ ORDER = [
     "engine",
     "tracking",
     "run",
+    "search",
     "orchestration",
     "rehearsal",
     "cli",

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 
 from raymega.checkpoint.manifest import FILE, Manifest, read_manifest
-from raymega.config.schema import RunConfig
+from raymega.config.schema import RunConfig, lower_is_better
 from raymega.errors import DamagedCheckpoint
 from raymega.patience import patiently
 from raymega.storage import LocalPlace, Place
@@ -78,7 +78,7 @@ class Store:
         if run.keep_last is None:
             return
         sound = [step for step in self.steps() if self._looks_sound(step)]
-        sign = 1 if "loss" in run.best_metric or "perplexity" in run.best_metric else -1
+        sign = 1 if lower_is_better(run.best_metric) else -1
         scores = {step: self._metrics[step].get(run.best_metric) for step in sound}
         ranked = sorted((sign * score, step) for step, score in scores.items() if score is not None)
         keep = {*sound[-run.keep_last :], *(step for _, step in ranked[: run.keep_best])}

@@ -9,10 +9,10 @@ from raymega.cli.demo import demo
 from raymega.cli.exits import exit_status
 from raymega.cli.prepare import prepare
 from raymega.cli.rehearse import drill, verify
-from raymega.cli.train import train
+from raymega.cli.train import sweep, train
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (demo, prepare, train, verify, drill):
+for command in (demo, prepare, train, sweep, verify, drill):
     app.command()(command)
 
 

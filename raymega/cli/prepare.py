@@ -75,9 +75,11 @@ def prepare(
         documents=documents,
         encoding=encoding,
     )
+    from raymega.orchestration.admission import refuse_vanishing
     from raymega.orchestration.prepare import map_on_ray
     from raymega.prepare import pipeline
 
+    refuse_vanishing(out, "--out")
     with progress_bar() as progress:
         report = pipeline.prepare(options, ordered_map=partial(map_on_ray, workers=workers), progress=progress)
     typer.echo(json.dumps(dataclasses.asdict(report), indent=2) if as_json else "\n".join(describe(report)))

@@ -9,10 +9,11 @@ import psutil
 from raymega.cli.exits import exit_status
 from raymega.config.architecture import Architecture
 from raymega.config.load import load_config, parse_overrides
+from raymega.config.locate import run_folder
 from raymega.config.schema import Config
+from raymega.orchestration.sweep import sweep
 from raymega.orchestration.train import train
 from raymega.prepare.demo_text import VOCAB_SIZE, prepare_demo_text
-from raymega.storage import place
 
 _TRIAL = {
     "train.steps": 3,
@@ -25,18 +26,18 @@ _BYTES_PER_PARAMETER = 24  # weight, gradient and two moments, with room for a s
 
 
 def run_experiment(config: Config) -> None:
-    """Train `config` with the overrides on the command line. Given no data, make a few steps on the demo text."""
+    """Train or sweep `config`, with the overrides on the command line. Given no data, try it on the demo text."""
     with exit_status():
         if {"-h", "--help"} & set(sys.argv[1:]):
             print(f"{sys.modules['__main__'].__doc__}\nusage: python {sys.argv[0]} [section.key=value ...]")
             return
         overrides = parse_overrides(sys.argv[1:])
         given = load_config(config, overrides)
-        train(given if given.data.paths else _trial(config, overrides))
+        (sweep if given.sweep.space else train)(given if given.data.paths else _trial(config, overrides))
 
 
 def with_demo_text(config: Config) -> Config:
-    prefix = prepare_demo_text(place(config.run.dir) / "demo-text", sentences=config.task.kind != "gpt")
+    prefix = prepare_demo_text(run_folder(config) / "demo-text", sentences=config.task.kind != "gpt")
     return replace(config, data=replace(config.data, paths=(prefix,)))
 
 
@@ -46,6 +47,8 @@ def _trial(config: Config, overrides: dict[str, Any]) -> Config:
     replica = layout.tensor * layout.pipeline
     changes: dict[str, Any] = {**_TRIAL, "cluster.workers": replica, "run.dir": f"{config.run.dir}-trial"}
     changes |= {"data.weights": None, "data.tokenizer": None, "optim.loss_scale.initial": 1024}
+    if config.sweep.space:
+        changes |= {"train.global_batch": config.train.global_batch, "sweep.trials": 3}
     trial = load_config(config, changes | overrides)
     print(
         f"No data.paths was given, so this is a trial on the demo text: {trial.train.steps} steps of "

@@ -1,4 +1,4 @@
-"""`raymega train`."""
+"""`raymega train` and `raymega sweep`."""
 
 from raymega.cli.arguments import ConfigFile, Overrides
 
@@ -14,3 +14,11 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
     import raymega
 
     raymega.train(loaded)
+
+
+def sweep(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Try the values in the config's `sweep` section, and write best.yaml. The same command again resumes."""
+    import raymega
+
+    loaded = raymega.load_config(config, overrides or ())
+    raymega.sweep(loaded)

@@ -126,6 +126,8 @@ def _convert(hint: Any, value: Any, key: str) -> Any:
         raise _Mismatch
     if origin is tuple:
         return _convert_list(args, value, key)
+    if origin is dict and isinstance(value, Mapping):
+        return {str(name): item for name, item in value.items()}
     return _convert_scalar(hint, value)
 
 

@@ -143,7 +143,7 @@ def _survey(root: yaml.Node) -> dict[str, int]:
 
 
 def _assign(data: dict[str, Any], key: str, value: Any) -> None:
-    *sections, name = key.split(".")
+    *sections, name = key.split(".", 2 if key.startswith("sweep.space.") else -1)  # those names have dots
     for section in sections:
         data[section] = dict(data[section]) if isinstance(data.get(section), dict) else {}
         data = data[section]

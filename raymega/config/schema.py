@@ -18,6 +18,10 @@ Positions = Literal["learned", "rotary"]
 Recompute = Literal["none", "selective", "full"]
 
 
+def lower_is_better(metric: str) -> bool:
+    return "loss" in metric or "perplexity" in metric
+
+
 def setting(default: Any, doc: str, **bounds: float) -> Any:
     """Declare a key. `bounds` (`at_least`, `above`, `at_most`, `below`) apply to every number in its value."""
     return field(default=default, metadata={"doc": doc, "bounds": bounds})
@@ -205,11 +209,31 @@ class RunConfig:
     accept_changes: bool = setting(False, "Resume although the rate, length, batch or blend was changed.")
     branch_from: str | None = setting(None, "A checkpoint of another run, from which this one starts.")
     eval_every: int = setting(100, "Steps between evaluations; 0 evaluates only at the end.", at_least=0)
+    eval_at: tuple[int, ...] = setting((), "Further steps after which to evaluate.", at_least=1)
     eval_samples: int = setting(256, "Most validation samples to score: always the same ones.", at_least=1)
     log_every: int = setting(10, "Steps between progress lines when the output is not a terminal.", at_least=1)
     stop_at_step: int | None = setting(None, "Save and stop after this step, leaving the schedule alone.", at_least=1)
     mlflow: bool = setting(True, "Mirror the run to MLflow.")
     experiment: str = setting("raymega", "The MLflow experiment.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepConfig:
+    """What `raymega sweep` tries. `raymega train` runs the config as written, and does not read this section."""
+
+    space: dict[str, Any] = field(
+        default_factory=dict,
+        metadata={
+            "doc": "For each dotted key: {grid: [...]}, {choice: [...]}, {uniform: [a, b]}, {loguniform: [a, b]}."
+        },
+    )
+    trials: int | None = setting(None, "Trials in all (8; for a pure grid, its size).", at_least=1, at_most=10_000)
+    search: Literal["random", "optuna"] = setting("random", "How keys that are not a grid get their values.")
+    metric: str = setting("valid_loss", "The evaluation metric to rank by. Lower is better for a loss, else higher.")
+    early_stopping: bool = setting(True, "Stop trials that trail the others at equal samples seen (ASHA).")
+    reduction: int = setting(2, "One trial in this many passes each rung; rungs lie this factor apart.", at_least=2)
+    concurrency: int | None = setting(None, "Most trials at once (as many as the cluster holds).", at_least=1)
+    seed: int = setting(0, "Fixes the values that are drawn.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -224,3 +248,4 @@ class Config:
     layout: LayoutConfig = field(default_factory=LayoutConfig)
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
     run: RunConfig = field(default_factory=RunConfig)
+    sweep: SweepConfig = field(default_factory=SweepConfig)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from raymega.config.architecture import Architecture, fill_model
 from raymega.config.check import check
+from raymega.config.locate import among_runs, run_folder
 from raymega.config.schema import Config
 from raymega.data.sample import Dataset, Datasets
 from raymega.data.stream import Stream
@@ -67,7 +68,7 @@ def _anchor_paths(config: Config) -> Config:
         return str(place(path)) if path and os.path.exists(os.path.expanduser(path)) else path  # else a hub name
 
     data, run = config.data, config.run
-    origin = run.branch_from and str(place(run.branch_from))
+    origin = run.branch_from and str(among_runs(run.branch_from))
     data = replace(
         data,
         paths=tuple(str(place(path)) for path in data.paths),
@@ -75,4 +76,4 @@ def _anchor_paths(config: Config) -> Config:
         tokenizer=anchor(data.tokenizer),
         merges=anchor(data.merges),
     )
-    return replace(config, data=data, run=replace(run, dir=str(place(run.dir)), branch_from=origin))
+    return replace(config, data=data, run=replace(run, dir=str(run_folder(config)), branch_from=origin))

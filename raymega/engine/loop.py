@@ -63,7 +63,7 @@ class Loop:
             verdict, pause, overdue = self._step(data)
             if verdict.leave_out:
                 return Ended("rollback", step, verdict.note, verdict.leave_out)
-            if step == self.job.steps or _due(step, run.eval_every):
+            if step == self.job.steps or step in run.eval_at or _due(step, run.eval_every):
                 self._evaluate()
             last = step == self.job.last_step
             if last or pause or overdue or _due(step, run.checkpoint_every):

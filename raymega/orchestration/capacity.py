@@ -11,6 +11,8 @@ from ray.data._internal.cluster_autoscaler.default_autoscaling_coordinator impor
 
 from raymega.config.schema import Config
 from raymega.errors import ConfigError
+from raymega.orchestration.admission import Ceiling, refuse_oversized, slots_in
+from raymega.orchestration.autoscaler import Growth, find_growth, present_nodes
 from raymega.orchestration.sizing import Sizing
 
 _REQUEST_SECONDS = 10.0
@@ -22,19 +24,31 @@ class Capacity:
         self._coordinator: Any = None
         self._suspects: dict[str, ray.ObjectRef] = {}
         self.doomed: set[str] = set()  # nodes that the cloud has given notice on
-        growth = {} if embedded else state.get_max_resources_from_cluster_config() or {}
+        self._growth: Growth = "none" if embedded else find_growth()
+        self._fixed_size = isinstance(config.cluster.workers, int)
         num_gpus = int(ray.cluster_resources().get("GPU", 0))
         device, threads = config.cluster.device, config.cluster.threads_per_worker
-        self.gpu = bool(num_gpus or growth.get("GPU")) if device == "auto" else device == "cuda"
+        self.gpu = any(ceiling.has_gpus for ceiling in self._ceilings()) if device == "auto" else device == "cuda"
         if self.gpu and embedded and not num_gpus:
             raise ConfigError("cluster.device=cuda, but this machine has no GPU; set cluster.device=cpu")
         self.bundle = {"CPU": 1.0 if threads == "auto" else float(threads)} | ({"GPU": 1.0} if self.gpu else {})
-        self.sizing = Sizing.of(config, max(num_gpus, growth.get("GPU", 0)) if self.gpu else 0)
+        # The most that the cluster can ever hold; what its nodes hold now, if no autoscaler's limits are known.
+        self.most_workers = max(ceiling.workers(self.bundle, config.layout.tensor) for ceiling in self._ceilings())
+        self.sizing = Sizing.of(config, max(num_gpus, self.most_workers) if self.gpu else 0)
         if embedded and not self.sizing.fit({"": self._slots(ray.cluster_resources())}):
             raise ConfigError(
                 f"the run needs {self.sizing.minimum} GPUs, and this machine has {num_gpus}; "
                 "lower cluster.workers or layout.tensor, or run it on a cluster"
             )
+
+    def admit(self, resumed: bool) -> None:
+        """Refuse a run that can never fit. With no autoscaler, an elastic or resumed one waits for nodes to be added."""
+        if self.most_workers >= self.sizing.minimum:
+            return
+        if isinstance(self._growth, Ceiling):
+            refuse_oversized(self.sizing, self.bundle, self._growth, autoscaled=True)
+        elif self._growth == "none" and self._fixed_size and not resumed:
+            refuse_oversized(self.sizing, self.bundle, present_nodes(), autoscaled=False)
 
     def slots(self, held: Mapping[str, int]) -> dict[str, int]:
         """Return how many workers each usable node could take, once the run gave up the `held` ones."""
@@ -75,7 +89,11 @@ class Capacity:
             ray.wait([self._coordinator.cancel_request.remote(requester_id=self._requester)], timeout=5)
 
     def _slots(self, resources: Mapping[str, float]) -> int:
-        return int(min(resources.get(name, 0) / amount + 1e-6 for name, amount in self.bundle.items()))
+        return slots_in(resources, self.bundle)
+
+    def _ceilings(self) -> list[Ceiling]:
+        """Nodes that were added by hand can exceed the autoscaler's limits."""
+        return [present_nodes(), *([self._growth] if isinstance(self._growth, Ceiling) else [])]
 
 
 def _is_true(answer: ray.ObjectRef) -> bool:

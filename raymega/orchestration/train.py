@@ -5,11 +5,13 @@ import os
 from collections.abc import Sequence
 
 from raymega.config.load import ConfigSource, Overrides, load_config
+from raymega.config.locate import run_folder
 from raymega.engine.job import Job, plan_job
 from raymega.errors import UserError
+from raymega.orchestration.admission import refuse_vanishing
 from raymega.orchestration.signals import StopRequest, stop_on_signals
 from raymega.orchestration.sizing import Sizing
-from raymega.run.run import Run, Summary, open_run
+from raymega.run.run import Parent, Run, Summary, open_run
 from raymega.tasks.task import Task
 from raymega.tracking.reporter import Reporter
 
@@ -25,7 +27,9 @@ def train(
 
     Raises `UserError` for a mistake, `Interrupted` after a signal and `TrainingError` if the run cannot go on.
     """
-    job = plan_job(load_config(config, overrides), task)
+    loaded = load_config(config, overrides)
+    refuse_vanishing(str(run_folder(loaded)), "run.dir")
+    job = plan_job(loaded, task)
     if under_torchrun():
         from raymega.orchestration.torchrun import train_under_torchrun
 
@@ -40,8 +44,10 @@ def under_torchrun() -> bool:
     return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
 
 
-def train_on_ray(job: Job, stop: StopRequest, reporters: Sequence[Reporter] = (), quiet: bool = False) -> Summary:
-    with open_run(job, reporters, quiet) as run:
+def train_on_ray(
+    job: Job, stop: StopRequest, reporters: Sequence[Reporter] = (), quiet: bool = False, parent: Parent | None = None
+) -> Summary:
+    with open_run(job, reporters, quiet, parent) as run:
         if not run.is_complete():
             _supervise(run, stop)
         return run.summary()
@@ -56,4 +62,6 @@ def _supervise(run: Run, stop: StopRequest) -> None:
         from raymega.orchestration.capacity import Capacity
         from raymega.orchestration.supervisor import Supervisor
 
-        Supervisor(run, Capacity(config, session.embedded), stop).supervise()
+        capacity = Capacity(config, session.embedded)
+        capacity.admit(resumed=run.step > 0)
+        Supervisor(run, capacity, stop).supervise()

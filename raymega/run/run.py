@@ -38,6 +38,14 @@ class Summary:
     tracking_uri: str | None
 
 
+@dataclass(frozen=True)
+class Parent:
+    """The MLflow run of the sweep that a run belongs to."""
+
+    uri: str
+    identity: str
+
+
 class Run:
     def __init__(self, job: Job, lock: RunLock) -> None:
         self.job, self.dir = job, place(job.config.run.dir)
@@ -170,7 +178,9 @@ class Run:
 
 
 @contextlib.contextmanager
-def open_run(job: Job, reporters: Sequence[Reporter] = (), quiet: bool = False) -> Iterator[Run]:
+def open_run(
+    job: Job, reporters: Sequence[Reporter] = (), quiet: bool = False, parent: Parent | None = None
+) -> Iterator[Run]:
     """Lock the run folder and start its mirrors; on leaving, record a true final status. A refusal changes nothing."""
     folder = place(job.config.run.dir)
     with contextlib.ExitStack() as stack:
@@ -183,7 +193,7 @@ def open_run(job: Job, reporters: Sequence[Reporter] = (), quiet: bool = False) 
         except OSError as error:
             raise CheckpointError(f"run.dir={folder} cannot be used: {error}") from None
         run.recorder.reporters += [] if quiet else [ConsoleReporter(job.steps, job.config.run.log_every)]
-        run.recorder.reporters += [*reporters, *_mlflow(run)]
+        run.recorder.reporters += [*reporters, *_mlflow(run, parent)]
         for note in job.data.notes:
             run.recorder.event("data", note)
         status: Status = "failed"
@@ -200,12 +210,13 @@ def open_run(job: Job, reporters: Sequence[Reporter] = (), quiet: bool = False) 
             run.recorder.close(status)
 
 
-def _mlflow(run: Run) -> list[Reporter]:
+def _mlflow(run: Run, parent: Parent | None) -> list[Reporter]:
     if run.tracking_uri is None:
         return []
     return [
         MlflowReporter(
-            uri=run.tracking_uri,
+            uri=parent.uri if parent else run.tracking_uri,
+            parent=parent.identity if parent else None,
             experiment=run.job.config.run.experiment,
             name=run.dir.name,
             identity=run.info.identity,

@@ -62,7 +62,7 @@ class MlflowReporter:
     """Keeps the one MLflow run tagged with `identity` in step with metrics.jsonl, across restarts and outages.
 
     `history` reads that file, and holds every line by the time it is reported. It and `warn` are called from the
-    background thread.
+    background thread. `parent` is the identity of the run to nest this one under.
     """
 
     def __init__(
@@ -76,9 +76,11 @@ class MlflowReporter:
         tags: Mapping[str, str],
         history: Callable[[], Iterable[Record]],
         warn: Callable[[str], None],
+        parent: str | None = None,
     ) -> None:
         _configure()
-        self._run = _Run(uri, experiment, name, identity, params)
+        self._run = _Run(uri, experiment, name, identity, params, parent)
+        self._files: list[tuple[str, bytes]] = []  # unsent
         self._place = _without_password(uri)
         self._warn = warn
         self._backlog = Backlog(history)
@@ -98,6 +100,9 @@ class MlflowReporter:
             self._backlog.rewind(record.get("step", 0))
         with self._lock:
             self._tags.update(_event_tags(record))
+
+    def attach_file(self, name: str, data: bytes) -> None:
+        self._files.append((name, data))
 
     def close(self, status: Status) -> None:
         """Set the final status and send what is left, waiting no longer than `CLOSE_SECONDS`."""
@@ -153,6 +158,9 @@ class MlflowReporter:
             self._run.log_tags(tags)
             with self._lock:
                 self._tags = {key: value for key, value in self._tags.items() if tags.get(key) != value}
+        while self._files:
+            self._run.log_file(*self._files[0])
+            del self._files[0]
         if values := self._backlog.batch():
             self._run.log_values(values)
             self._backlog.sent()
@@ -164,8 +172,10 @@ class _Run:
 
     _client: "MlflowClient"
 
-    def __init__(self, uri: str, experiment: str, name: str, identity: str, params: Mapping[str, Any]) -> None:
-        self.id = ""
+    def __init__(
+        self, uri: str, experiment: str, name: str, identity: str, params: Mapping[str, Any], parent: str | None
+    ) -> None:
+        self.id, self._parent = "", parent
         self._uri, self._experiment, self._name, self._identity = uri, experiment, name, identity
         self._params = {_key(key): _text(value) for key, value in params.items()}
         self._status = ""  # as the store has it
@@ -178,11 +188,13 @@ class _Run:
             _create_store(store)
         self._client = MlflowClient(self._uri)
         experiment = self._experiment_id(store)
-        query = f"tags.`{IDENTITY_TAG}` = '{self._identity}'"
-        found = self._client.search_runs([experiment], query, max_results=1, order_by=["attributes.start_time ASC"])
-        run = (
-            found[0] if found else self._client.create_run(experiment, None, {IDENTITY_TAG: self._identity}, self._name)
-        )
+        if (run := self._find(experiment, self._identity)) is None:
+            tags = {IDENTITY_TAG: self._identity}
+            if self._parent is not None:
+                if (parent := self._find(experiment, self._parent)) is None:
+                    raise LookupError("the sweep's own run is not there yet")
+                tags["mlflow.parentRunId"] = parent.info.run_id
+            run = self._client.create_run(experiment, None, tags, self._name)
         self._status = ""
         if run.info.run_id == self.id:
             return None
@@ -212,6 +224,16 @@ class _Run:
 
         batch = [Metric(key, value, timestamp_ms, step) for key, value, timestamp_ms, step in values]
         self._client.log_batch(self.id, metrics=batch, synchronous=True)
+
+    def log_file(self, name: str, data: bytes) -> None:
+        with tempfile.TemporaryDirectory(prefix="raymega-mlflow-") as scratch:
+            Path(scratch, name).write_bytes(data)
+            self._client.log_artifact(self.id, str(Path(scratch, name)))
+
+    def _find(self, experiment: str, identity: str) -> Any:
+        query = f"tags.`{IDENTITY_TAG}` = '{identity}'"
+        found = self._client.search_runs([experiment], query, max_results=1, order_by=["attributes.start_time ASC"])
+        return found[0] if found else None
 
     def _log_params(self, run_id: str, stored: Mapping[str, str], tags: Mapping[str, str]) -> None:
         from mlflow.entities import Param, RunTag

@@ -1,0 +1,26 @@
+"""Where a run's folder is. A job on a cluster starts in a folder that the other nodes do not share."""
+
+import os
+
+from raymega.config.schema import Config
+from raymega.errors import ConfigError
+from raymega.storage import Place, place
+
+RUNS_VARIABLE = "RAYMEGA_RUNS"
+
+
+def run_folder(config: Config) -> Place:
+    return among_runs(config.run.dir)
+
+
+def among_runs(path: str) -> Place:
+    """Return the place of a run's path. A relative one starts at RAYMEGA_RUNS, or else in the working folder."""
+    root = os.environ.get(RUNS_VARIABLE)
+    if not root or "://" in path or os.path.isabs(os.path.expanduser(path)):
+        return place(path)
+    start, relative = place(root), os.path.normpath(path)
+    if start.local:
+        return place(os.path.join(str(start), relative))
+    if relative.partition("/")[0] == "..":
+        raise ConfigError(f"{path} leads out of {RUNS_VARIABLE}={start}; give the whole address")
+    return start if relative == "." else start / relative

@@ -1,0 +1,178 @@
+"""`raymega.sweep`: plan the trials, have them run, and write down what they found."""
+
+import contextlib
+import time
+from dataclasses import replace
+
+from raymega import __version__
+from raymega.config.decode import encode
+from raymega.config.load import ConfigSource, Overrides, dump_config, load_config, parse_yaml
+from raymega.config.recipe import recipe
+from raymega.config.schema import Config
+from raymega.engine.job import Job, plan_job
+from raymega.errors import ConfigError, Interrupted, TrainingError, UserError
+from raymega.orchestration.admission import refuse_vanishing
+from raymega.orchestration.signals import StopRequest, stop_on_signals
+from raymega.orchestration.sizing import Sizing
+from raymega.run.lock import RunLock
+from raymega.run.run import Parent
+from raymega.search import results
+from raymega.search.ledger import Ledger, Trial
+from raymega.search.results import SweepResult
+from raymega.search.rungs import Ladder
+from raymega.search.space import Space
+from raymega.storage import place
+from raymega.tracking.mlflow import MlflowReporter, tracking_uri
+from raymega.tracking.reporter import Record, Status
+
+
+def sweep(config: ConfigSource, overrides: Overrides = ()) -> SweepResult:
+    """Run the trials of `config.sweep` in `run.dir`, or continue them, and write `best.yaml` there."""
+    loaded = load_config(config, overrides)
+    space, job = Space(loaded), plan_job(loaded)
+    if job.data.valid is None:
+        raise ConfigError("a sweep ranks by validation; raise the second share of data.split, or set data.eval_paths")
+    if loaded.run.stop_at_step is not None:
+        raise ConfigError("run.stop_at_step would leave every trial unfinished; shorten train.steps instead")
+    refuse_vanishing(job.config.run.dir, "run.dir")
+    # Sizes that follow from a swept key must follow it in each trial, so the model stays as it was written.
+    driver = _Driver(replace(job.config, model=loaded.model), job, space)
+    with contextlib.ExitStack() as stack:
+        stack.callback(RunLock(driver.ledger.dir).release)
+        return driver.run(stack.enter_context(stop_on_signals()))
+
+
+class _Driver:
+    def __init__(self, config: Config, job: Job, space: Space) -> None:
+        self.config, self.space, self.ladder = config, space, Ladder.of(config, job.steps, space)
+        self.ledger = Ledger(place(config.run.dir), config.sweep.metric)
+        search = {f"sweep.{key}": value for key, value in encode(config.sweep).items()}
+        self.definition = recipe(job.config, job.data.fingerprint) | search
+        del self.definition["sweep.trials"], self.definition["sweep.concurrency"]  # these may change on a resume
+        self.parent: Parent | None = None
+        self._begun: set[int] = set()
+        self._records: list[Record] = []
+
+    def run(self, stop: StopRequest) -> SweepResult:
+        mirror = self._mirror(self.ledger.open(self.definition))
+        status: Status = "failed"
+        try:
+            done = sum(trial.status not in ("pending", "failed") for trial in self.ledger.trials())
+            if done < self.space.num_trials:
+                self._run_trials(done, stop)
+            if stop.requested:
+                status = "interrupted"
+                raise Interrupted("interrupted; the same command continues the sweep", stop.signal)
+            result, status = self._conclude(mirror), "finished"
+            return result
+        finally:
+            if mirror is not None:
+                mirror.close(status)
+
+    def _mirror(self, identity: str) -> MlflowReporter | None:
+        if not self.config.run.mlflow:
+            return None
+        self.parent = Parent(tracking_uri(str(self.ledger.dir)), identity)
+        return MlflowReporter(
+            uri=self.parent.uri,
+            experiment=self.config.run.experiment,
+            name=self.ledger.dir.name,
+            identity=identity,
+            params={key: value for key, value in self.definition.items() if key not in self.config.sweep.space},
+            tags={"raymega.version": __version__, "raymega.run_dir": str(self.ledger.dir)},
+            history=lambda: list(self._records),
+            warn=_say,
+        )
+
+    def _run_trials(self, done: int, stop: StopRequest) -> None:
+        from raymega.orchestration.session import ray_session
+
+        largest = max(self._extremes(), key=_cpus)
+        with ray_session(min_cpus=_cpus(largest)) as session:
+            from raymega.orchestration.capacity import Capacity
+            from raymega.orchestration.tune import Sweep, run_trials
+
+            capacity = Capacity(largest, session.embedded)
+            concurrency = max(1, capacity.most_workers // capacity.sizing.maximum)
+            concurrency = min(concurrency, self.config.sweep.concurrency or concurrency, self.space.num_trials - done)
+            if concurrency > 1 and not capacity.gpu and self.config.cluster.threads_per_worker == "auto":
+                self.config = load_config(self.config, {"cluster.threads_per_worker": 1})  # trials share the cores
+            rungs = ", ".join(f"{rung:,}" for rung in self.ladder.rungs)
+            _say(
+                f"{self.space.num_trials} trials ({done} done before), {concurrency} at a time"
+                + (f", of {self.ladder.budget:,} samples each. " if self.ladder.budget else ". ")
+                + (f"They are compared at {rungs} samples." if rungs else "None will be stopped early.")
+            )
+            run_trials(
+                Sweep(self.config, self.ledger, self.ladder, self.parent), self._next, self._ended, concurrency, stop
+            )
+
+    def _extremes(self) -> list[Config]:
+        """Return the config with each listed value of a layout or cluster key: any of them must fit."""
+        configs = [self.config]
+        for axis in self.space.axes:
+            for value in axis.values if axis.key.startswith(("layout.", "cluster.")) else ():
+                with contextlib.suppress(UserError):
+                    configs.append(load_config(self.config, {axis.key: value}))
+        return configs
+
+    def _next(self) -> Trial | None:
+        """Unfinished trials come first. One that failed, for no fault of its values, gets a new try at each resume."""
+        trials = {trial.number: trial for trial in self.ledger.trials()}
+        for number in range(self.space.num_trials):
+            if number not in trials:
+                ranked = [trial for trial in self.ledger.ranked() if trial.status not in ("pending", "failed")]
+                history = [(trial.values, float(rank)) for rank, trial in enumerate(ranked)]
+                trials[number] = Trial(number, self.space.suggest(number, history))
+            if number not in self._begun and trials[number].status in ("pending", "failed"):
+                self._begun.add(number)
+                self.ledger.save(trial := replace(trials[number], status="pending", note=""))
+                _say(f"{trial.name} starts: {' '.join(f'{k}={results.show(v)}' for k, v in trial.values.items())}")
+                return trial
+        return None
+
+    def _ended(self, number: int, crash: str | None) -> None:
+        trial = self.ledger.trial(number)
+        if crash is not None and trial.status == "pending":
+            self.ledger.save(trial := replace(trial, status="failed", note=crash))
+        score = "" if trial.score is None else f", {self.ledger.metric} {trial.score:.4f}"
+        _say(f"{trial.name} {trial.status} at step {trial.steps}{score}{f': {trial.note}' if trial.note else ''}")
+
+    def _conclude(self, mirror: MlflowReporter | None) -> SweepResult:
+        trials, axes, metric, folder = self.ledger.ranked(), self.space.axes, self.ledger.metric, self.ledger.dir
+        table, best = results.rows(trials, axes, metric), trials[0]
+        _say(f"\n{results.as_text(table)}\n")
+        if best.status != "finished":
+            mistake = all(trial.status in ("invalid", "diverged") for trial in trials)
+            raise (ConfigError if mistake else TrainingError)(f"no trial finished; {best.name}: {best.note}")
+        files = {"results.csv": results.as_csv(table), "sweep.png": results.plot(trials, axes, metric)}
+        files["best.yaml"] = self._best_yaml(best)
+        result = SweepResult(str(folder), best, str(folder / "best.yaml"), trials, results.edge_warnings(best, axes))
+        record = {"step": len(trials), "time": time.time(), f"best_{metric}": best.score, "saved": result.saved_share}
+        self._records.append(record)
+        for name, data in files.items():
+            (folder / name).write(data)
+            if mirror is not None:
+                mirror.attach_file(name, data)
+        if mirror is not None:
+            mirror.metrics(record)
+        _say("\n".join([*result.warnings, f"Early stopping saved {result.saved_share:.0%} of the steps."]))
+        _say(f"The plot is {folder / 'sweep.png'}. Train the best with:\n  raymega train {result.best_config}")
+        return result
+
+    def _best_yaml(self, best: Trial) -> bytes:
+        """The trial's own config, in a new run folder."""
+        stored = (self.ledger.run_dir(best) / "config.yaml").read().decode()
+        config = load_config(parse_yaml(stored, best.name)[0], {"run.dir": str(self.ledger.dir / "best")})
+        return (
+            f"# The best of the sweep: {best.name}, {self.ledger.metric} {best.score}\n{dump_config(config)}".encode()
+        )
+
+
+def _cpus(config: Config) -> int:
+    threads = config.cluster.threads_per_worker
+    return Sizing.of(config).maximum * (1 if threads == "auto" else threads)
+
+
+def _say(message: str) -> None:
+    print(message, flush=True)

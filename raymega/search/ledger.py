@@ -1,0 +1,99 @@
+"""A sweep's state: one small JSON file for each trial. Rungs are in it, so a resumed sweep stops the same trials."""
+
+import json
+import math
+import uuid
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from raymega.config.recipe import changes
+from raymega.config.schema import lower_is_better
+from raymega.errors import CheckpointError
+from raymega.storage import Place
+
+VERSION = 1
+SWEEP = "sweep.json"
+
+
+@dataclass
+class Trial:
+    number: int
+    values: dict[str, Any]
+    status: Literal["pending", "finished", "stopped", "diverged", "invalid", "failed"] = "pending"
+    score: float | None = None  # at its last evaluation
+    rungs: dict[str, float] = field(default_factory=dict)  # by samples seen
+    steps: int = 0
+    planned_steps: int = 0
+    samples: int = 0
+    note: str = ""
+
+    @property
+    def name(self) -> str:
+        return f"trial-{self.number:03d}"
+
+
+@dataclass(frozen=True)
+class Ledger:
+    dir: Place
+    metric: str
+
+    @property
+    def sign(self) -> int:
+        return 1 if lower_is_better(self.metric) else -1
+
+    def open(self, definition: dict[str, Any]) -> str:
+        """Return the sweep's identity, refusing a folder that holds another sweep or a run."""
+        definition = json.loads(json.dumps(definition))
+        if not (self.dir / SWEEP).stat():
+            if taken := {entry.name for entry in self.dir.entries()} & {
+                "run.json",
+                "best.yaml",
+                "results.csv",
+                "trials",
+            }:
+                raise CheckpointError(f"{self.dir / min(taken)} is not from a sweep; set another run.dir")
+            _write(self.dir / SWEEP, {"identity": uuid.uuid4().hex, "definition": definition})
+        stored = _read(self.dir / SWEEP)
+        if found := changes(stored["definition"], definition):
+            listing = "".join(f"\n  {change}" for change in found)
+            raise CheckpointError(f"{self.dir} holds another sweep:{listing}\nRestore that, or set another run.dir")
+        return str(stored["identity"])
+
+    def run_dir(self, trial: Trial) -> Place:
+        return self.dir / "trials" / trial.name
+
+    def trials(self) -> list[Trial]:
+        folder = self.dir / "trials"
+        names = [entry.name for entry in folder.entries() if entry.name.startswith("trial-") and entry.size is not None]
+        return sorted((Trial(**_read(folder / name)) for name in names), key=lambda trial: trial.number)
+
+    def trial(self, number: int) -> Trial:
+        return next(trial for trial in self.trials() if trial.number == number)
+
+    def save(self, trial: Trial) -> None:
+        _write(self.dir / "trials" / f"{trial.name}.json", asdict(trial))
+
+    def ranked(self) -> list[Trial]:
+        """Return the best first. A trial that got further ranks above one that was stopped sooner."""
+
+        def order(trial: Trial) -> tuple[int, int, float]:
+            level = {"finished": 0, "stopped": 1}.get(trial.status, 2)
+            score = math.inf if trial.score is None else self.sign * trial.score
+            return level, -len(trial.rungs) if level == 1 else 0, score
+
+        return sorted(self.trials(), key=order)
+
+
+def _write(file: Place, data: dict[str, Any]) -> None:
+    file.write(json.dumps({"version": VERSION, **data}, indent=1).encode())
+
+
+def _read(file: Place) -> dict[str, Any]:
+    try:
+        data = json.loads(file.read())
+        version = data.pop("version")
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise CheckpointError(f"{file} is damaged; delete it to have that part of the sweep run again") from None
+    if version > VERSION:
+        raise CheckpointError(f"{file} has format version {version}, and this raymega reads {VERSION}; upgrade it")
+    return data
