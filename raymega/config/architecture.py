@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from raymega.config.decode import encode
-from raymega.config.schema import Activation, Config, ModelConfig, Norm, NormPlacement, Positions
+from raymega.config.schema import Activation, Config, DenoisingTask, ModelConfig, Norm, NormPlacement, Positions
 from raymega.errors import ConfigError
 
 _COMMON = {
@@ -18,6 +18,9 @@ _COMMON = {
     "norm_placement": "pre",
     "norm_eps": 1e-5,
     "embedding_norm": False,
+    "embedding_residual": True,
+    "scale_attention": True,
+    "scale_logits": False,
     "activation": "gelu_tanh",
     "positions": "learned",
     "bias": True,
@@ -34,7 +37,10 @@ STYLES: dict[str, dict[str, Any]] = {
     | {"norm": "rmsnorm", "activation": "swiglu", "positions": "rotary", "bias": False, "tied_head": False}
     | {"dropout": 0.0, "attention_dropout": 0.0},
 }
-_TASK_STYLES = {"bert": "megatron-bert", "gpt": "gpt2"}
+STYLES["habana-bert"] = STYLES["bert"] | {"norm_placement": "pre", "embedding_residual": False}
+STYLES["ul2"] = _COMMON | {"norm": "rmsnorm", "activation": "swiglu", "positions": "relative", "bias": False}
+STYLES["t5"] = STYLES["ul2"] | {"norm_eps": 1e-6, "activation": "relu", "scale_attention": False, "scale_logits": True}
+_TASK_STYLES = {"bert": "megatron-bert", "gpt": "gpt2", "t5": "t5", "ul2": "ul2", "squad": "bert"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +48,7 @@ class Architecture:
     """What the model is built from. `ModelConfig` explains each field but the last two, which the task fixes."""
 
     num_layers: int
+    num_decoder_layers: int | None
     hidden_size: int
     num_heads: int
     num_kv_heads: int
@@ -55,9 +62,14 @@ class Architecture:
     norm_placement: NormPlacement
     norm_eps: float
     embedding_norm: bool
+    embedding_residual: bool
     activation: Activation
     positions: Positions
     rotary_base: float | None
+    relative_buckets: int | None
+    relative_max_distance: int | None
+    scale_attention: bool
+    scale_logits: bool
     bias: bool
     tied_head: bool
     init_std: float
@@ -72,7 +84,8 @@ class Architecture:
     @classmethod
     def of(cls, config: Config, vocab_size: int) -> "Architecture":
         values = encode(fill_model(config)) | {"vocab_size": vocab_size}
-        values |= {"causal": config.task.kind == "gpt", "num_token_types": 2 if config.task.kind == "bert" else 0}
+        kind = config.task.kind
+        values |= {"causal": kind == "gpt", "num_token_types": 2 if kind in ("bert", "squad") else 0}
         return cls(**{field.name: values[field.name] for field in dataclasses.fields(cls)})
 
 
@@ -89,7 +102,11 @@ def fill_model(config: Config) -> ModelConfig:
     values.setdefault("head_size", hidden // heads)
     values.setdefault("num_kv_heads", heads)
     values.setdefault("ffn_size", 64 * -(-hidden // 24) if values["activation"].endswith("glu") else 4 * hidden)
-    for positions, key, default in [("learned", "max_positions", config.data.seq_len), ("rotary", "rotary_base", 1e4)]:
-        if values["positions"] == positions:
-            values.setdefault(key, default)
-    return ModelConfig(**values)
+    if isinstance(config.task, DenoisingTask):
+        values.setdefault("num_decoder_layers", values["num_layers"])
+    by_positions: dict[str, dict[str, Any]] = {
+        "learned": {"max_positions": config.data.seq_len},
+        "rotary": {"rotary_base": 1e4},
+        "relative": {"relative_buckets": 32, "relative_max_distance": 128},
+    }
+    return ModelConfig(**by_positions[values["positions"]] | values)

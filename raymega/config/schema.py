@@ -10,11 +10,11 @@ from typing import Any, Literal
 RECIPE_SECTIONS = ("task", "model", "data", "optim", "train")
 
 Precision = Literal["fp32", "tf32", "bf16", "fp16", "fp64"]
-Style = Literal["megatron-bert", "bert", "gpt2", "llama"]
+Style = Literal["megatron-bert", "bert", "habana-bert", "gpt2", "llama", "t5", "ul2"]
 Norm = Literal["layernorm", "rmsnorm"]
 NormPlacement = Literal["pre", "post"]
 Activation = Literal["gelu", "gelu_tanh", "relu", "swiglu", "geglu", "reglu"]
-Positions = Literal["learned", "rotary"]
+Positions = Literal["learned", "rotary", "relative"]
 Recompute = Literal["none", "selective", "full"]
 
 
@@ -52,15 +52,33 @@ class GptTask:
     eod_mask_loss: bool = setting(False, "Count no loss where the input is an end-of-document token.")
 
 
-TaskConfig = BertTask | GptTask
+@dataclass(frozen=True, kw_only=True)
+class DenoisingTask:
+    """Span corruption with an encoder and a decoder: T5's, or UL2's mix of denoisers."""
+
+    kind: Literal["t5", "ul2"] = setting("t5", "The objective.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SquadTask:
+    """Extractive question answering. `data.paths` and `data.eval_paths` are SQuAD v1.1 or v2.0 files."""
+
+    kind: Literal["squad"] = setting("squad", "The objective.")
+
+
+TaskConfig = BertTask | GptTask | DenoisingTask | SquadTask
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     """The network. A key left at null takes its value from `style`."""
 
-    style: Style | None = setting(None, "Preset for the keys below: megatron-bert for task bert, gpt2 for task gpt.")
+    style: Style | None = setting(None, "Preset for the keys below. Each task has its own default.")
+    init_from: str | None = setting(
+        None, "First weights: a run folder, a Hugging Face name or folder, or an NVIDIA or Megatron checkpoint."
+    )
     num_layers: int | None = setting(None, "Transformer blocks (4).", at_least=1)
+    num_decoder_layers: int | None = setting(None, "Blocks of an encoder-decoder's decoder (num_layers).", at_least=1)
     hidden_size: int | None = setting(None, "Width of the residual stream (256).", at_least=1)
     num_heads: int | None = setting(None, "Attention heads (4).", at_least=1)
     num_kv_heads: int | None = setting(None, "Key and value heads (num_heads); fewer is grouped-query.", at_least=1)
@@ -77,9 +95,14 @@ class ModelConfig:
     norm_placement: NormPlacement | None = setting(None, "Normalise before each branch, or after each sum.")
     norm_eps: float | None = setting(None, "Added to the variance.", above=0)
     embedding_norm: bool | None = setting(None, "Normalise the embeddings.")
+    embedding_residual: bool | None = setting(None, "If false, the embeddings feed only the first attention.")
     activation: Activation | None = setting(None, "The MLP's function; those ending in glu are gated.")
     positions: Positions | None = setting(None, "How positions are encoded.")
     rotary_base: float | None = setting(None, "Base of the rotary frequencies (10000).", above=1)
+    relative_buckets: int | None = setting(None, "Rows of the relative position bias (32).", at_least=4)
+    relative_max_distance: int | None = setting(None, "Distance at which its last bucket starts (128).", at_least=2)
+    scale_attention: bool | None = setting(None, "Divide attention scores by sqrt(head_size).")
+    scale_logits: bool | None = setting(None, "Divide the output by sqrt(hidden_size) before the head, as T5 does.")
     bias: bool | None = setting(None, "Give the blocks' linear layers a bias.")
     tied_head: bool | None = setting(None, "Use the embedding matrix as the output matrix.")
     init_std: float | None = setting(None, "Deviation of the initial weights (0.02).", above=0)
@@ -119,13 +142,17 @@ class LossScaleConfig:
 class OptimConfig:
     """The optimizer and its schedule."""
 
-    kind: Literal["adamw"] = setting("adamw", "The optimizer.")
+    kind: Literal["adamw", "bertadam", "lamb", "lans"] = setting("adamw", "The optimizer.")
     lr: float = setting(1e-3, "Peak learning rate.", at_least=0)
     min_lr: float = setting(0.0, "Rate at the end of the decay.", at_least=0)
-    schedule: Literal["constant", "linear", "cosine", "inverse_sqrt", "wsd"] = setting(
+    schedule: Literal["constant", "linear", "cosine", "polynomial", "inverse_sqrt", "wsd"] = setting(
         "linear", "Shape of the rate after warm-up."
     )
     warmup_steps: float = setting(20, "Length of the linear warm-up; it may be fractional.", at_least=0)
+    warmup_fraction: float | None = setting(None, "The warm-up as a share of decay_steps, instead.", at_least=0, below=1)
+    hold_steps: float = setting(0, "Steps at the peak rate between the warm-up and the decay.", at_least=0)
+    power: float = setting(1.0, "For polynomial: the exponent.", above=0)
+    step_offset: int = setting(0, "Step k takes the schedule's value at k - 1 + this.", at_least=0, at_most=1)
     warmup_init_lr: float = setting(0.0, "Rate of the first step.", at_least=0)
     decay_steps: float | None = setting(None, "Step at which the decay ends (the length of the run).", above=0)
     wsd_decay_steps: float | None = setting(None, "For wsd: length of the final decay.", above=0)
@@ -134,6 +161,8 @@ class OptimConfig:
     )
     betas: tuple[float, float] = setting((0.9, 0.999), "Decay rates of the two moments.", at_least=0, below=1)
     eps: float = setting(1e-8, "Added to the root of the second moment.", above=0)
+    bias_correction: bool = setting(True, "For adamw: correct the moments for starting at zero.")
+    trust_undecayed: bool = setting(False, "For lamb: give biases and norm gains a trust ratio too (use_nvlamb).")
     weight_decay: float = setting(0.01, "Decoupled decay, of all but biases and norm gains.", at_least=0)
     clip_grad: float = setting(1.0, "Limit on the global gradient norm; 0 for none.", at_least=0)
     loss_scale: LossScaleConfig = field(default_factory=LossScaleConfig)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,11 +20,12 @@ class Sample:
 
     ids: Ints  # [tokens]
     fields: dict[str, NDArray[np.generic]]  # what the head needs; joined along axis 0 across a micro-batch
-    counts: dict[str, int]  # this sample's share of the denominator of each loss term
+    counts: dict[str, int]  # this sample's share of the denominator of each loss term; "lm/x" is a part of "lm", only logged
     wanted: Ints | None = None  # ascending positions whose output the head reads; None for all
     positions: Ints | None = None  # [tokens]; None for 0, 1, 2, ...
     types: Ints | None = None  # [tokens] segment ids
     documents: Ints | None = None  # [tokens]; attention stays between tokens with the same number
+    decoder_ids: Ints | None = None  # the decoder's input; with it, the head reads the decoder's output
 
 
 class Dataset(Protocol):
@@ -36,6 +37,20 @@ class Dataset(Protocol):
 
     def samples(self, indices: Sequence[int]) -> list[Sample]:
         """Return the samples at these positions of the stream. Each depends on its position alone."""
+
+
+@dataclass(frozen=True)
+class Scored:
+    metrics: dict[str, float]
+    files: dict[str, bytes]  # written to the run folder
+
+
+@runtime_checkable
+class Scorable(Protocol):
+    """A held-out dataset that is judged by predictions. Every one of its samples is evaluated, once."""
+
+    def score(self, predictions: Sequence[Any]) -> Scored:
+        """Take what the head predicted for each sample, in order. Runs on rank 0."""
 
 
 @dataclass(frozen=True)

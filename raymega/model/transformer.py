@@ -1,7 +1,8 @@
 """The whole network: embeddings, blocks and a task's head."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -20,6 +21,7 @@ from raymega.parallel.spec import Layer
 class Scores:
     objective: Tensor  # the sum over terms of weight x summed loss; what `backward` starts from
     sums: dict[str, Tensor]  # the summed loss of each term
+    predictions: Sequence[Any] = ()  # one for each sample, in plain Python, when gradients are off; see `Scorable`
 
 
 class Head(Layer):
