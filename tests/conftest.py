@@ -11,7 +11,7 @@ from tests.tiny import write_corpus
 
 os.environ.update(PRIVACY_SETTINGS | SUITE_SETTINGS)
 # A developer's own cluster or tracking server must never see a test.
-for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS", "MLFLOW_TRACKING_URI"):
+for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS", "MLFLOW_TRACKING_URI", "RAYMEGA_RUNS"):
     os.environ.pop(name, None)
 
 

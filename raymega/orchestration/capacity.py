@@ -41,8 +41,14 @@ class Capacity:
                 "lower cluster.workers or layout.tensor, or run it on a cluster"
             )
 
+    @property
+    def wanted(self) -> int:
+        """The workers to ask for. Ray's newer autoscaler starts no node for a request that it cannot meet in full."""
+        limit = self.most_workers if isinstance(self._growth, Ceiling) else self.sizing.maximum
+        return min(self.sizing.maximum, limit)
+
     def admit(self, resumed: bool) -> None:
-        """Refuse a run that can never fit. With no autoscaler, an elastic or resumed one waits for nodes to be added."""
+        """Refuse a run that can never fit. With no autoscaler, an elastic or resumed one waits for more nodes."""
         if self.most_workers >= self.sizing.minimum:
             return
         if isinstance(self._growth, Ceiling):
@@ -80,7 +86,7 @@ class Capacity:
         group = {name: amount * self.sizing.tensor for name, amount in self.bundle.items()}
         self._coordinator.request_resources.remote(
             requester_id=self._requester,
-            resources=[group] * (self.sizing.maximum // self.sizing.tensor),
+            resources=[group] * (self.wanted // self.sizing.tensor),
             expire_after_s=6 * _REQUEST_SECONDS,
         )
 

@@ -50,11 +50,12 @@ class Supervisor:
             if time.monotonic() > remind_at:
                 remind_at = time.monotonic() + _REMINDER_SECONDS
                 each = " and ".join(f"{amount:g} {name}" for name, amount in self.capacity.bundle.items())
+                asked = self.capacity.wanted
                 together = f", in groups of {sizing.tensor} on one node" if sizing.tensor > 1 else ""
                 self.run.recorder.warn(
                     "waiting",
                     f"Waiting for nodes: the run needs {sizing.minimum} workers of {each} each{together}, and the "
-                    f"cluster has room for {sum(slots.values())}. Any autoscaler is asked for {sizing.maximum}.",
+                    f"cluster has room for {sum(slots.values())}. Any autoscaler is asked for {asked}.",
                     step=self.run.step,
                 )
             time.sleep(_SURVEY_SECONDS)
