@@ -5,7 +5,6 @@ SHELL ["/bin/bash", "-euo", "pipefail", "-c"]
 
 # torch.compile needs a compiler, Ray's launcher ssh and rsync, and KubeRay's probes wget.
 # Debian drops a version once it is superseded, so a pin would break the build.
-# hadolint ignore=DL3008
 RUN apt-get update \
  && apt-get install --yes --no-install-recommends g++ openssh-client rsync wget \
  && rm -rf /var/lib/apt/lists/*
@@ -14,7 +13,6 @@ RUN apt-get update \
 WORKDIR /opt/raymega
 ARG DEVICE=cuda
 COPY scripts/setup scripts/setup
-# hadolint ignore=DL3013
 RUN torch=$(sed -n 's/^TORCH=//p' scripts/setup); \
     case "$DEVICE" in \
       cuda) pip install --no-cache-dir "$torch" ;; \

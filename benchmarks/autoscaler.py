@@ -51,12 +51,12 @@ class Trial:
 
     def scale(self) -> None:
         began = time.monotonic()
-        settings = ["run.dir=scaled", "cluster.workers=[1,3]", "train.steps=1000000", "run.checkpoint_every=0"]
+        settings = ["run.dir=scaled", "cluster.workers=[1,8]", "train.steps=1000000", "run.checkpoint_every=0"]
         self.ray_job("submit", "--no-wait", "--submission-id=scaled", "--", *JOB, *settings)
         self.await_("First node", began, lambda: self.workers()[0] > 0)
         self.await_("First step", began, lambda: bool(self.lines("metrics")))
         self.await_(
-            "20 steps on 3 workers", began, lambda: sum(x.get("workers") == 3 for x in self.lines("metrics")) > 19
+            "20 steps on 4 workers", began, lambda: sum(x.get("workers") == 4 for x in self.lines("metrics")) > 19
         )
         print(f"Worker nodes: {self.workers()[0]}")
 
