@@ -4,8 +4,18 @@ import math
 import re
 
 from raymega.config.architecture import Architecture
-from raymega.config.schema import ClusterConfig, Config, OptimConfig
+from raymega.config.schema import ClusterConfig, Config, DenoisingTask, OptimConfig
 from raymega.errors import ConfigError
+
+# Settings of the optimizer that mean something only where another has one of these values.
+_ONLY_WITH = {
+    "wsd_decay_steps": ("schedule", ("wsd",)),
+    "wsd_style": ("schedule", ("wsd",)),
+    "power": ("schedule", ("polynomial",)),
+    "hold_steps": ("schedule", ("linear", "cosine", "polynomial")),
+    "bias_correction": ("kind", ("adamw",)),
+    "trust_undecayed": ("kind", ("lamb",)),
+}
 
 
 def check(config: Config) -> None:
@@ -14,6 +24,8 @@ def check(config: Config) -> None:
         raise ConfigError("data.paths is not set; make shards with `raymega prepare`, then give their prefix")
     model = Architecture.of(config, vocab_size=1)
     _check_model(model, config.data.seq_len)
+    if model.num_decoder_layers and not isinstance(config.task, DenoisingTask):
+        raise ConfigError(f"task {config.task.kind} has no decoder; remove model.num_decoder_layers")
     _check_layout(config, model)
     _check_optim(config.optim)
     _check_notices(config.cluster)
@@ -31,8 +43,13 @@ def _check_model(model: Architecture, seq_len: int) -> None:
         )
     if model.positions == "rotary" and model.head_size % 2:
         raise ConfigError(f"rotary positions need an even head size, not {model.head_size}; set model.head_size")
-    if model.positions != "rotary" and model.rotary_base is not None:
-        raise ConfigError("model.rotary_base has no effect here; remove it, or set model.positions=rotary")
+    for key in ("rotary_base", "relative_buckets", "relative_max_distance"):
+        if model.positions != (positions := key.partition("_")[0]) and getattr(model, key) is not None:
+            raise ConfigError(f"model.{key} has no effect here; remove it, or set model.positions={positions}")
+    if model.relative_buckets and (model.relative_max_distance or 0) <= model.relative_buckets // 2:
+        raise ConfigError("model.relative_max_distance must be above half of model.relative_buckets; raise it")
+    if not model.embedding_residual and model.norm_placement == "post":
+        raise ConfigError("model.embedding_residual=false needs model.norm_placement=pre")
 
 
 def _check_layout(config: Config, model: Architecture) -> None:
@@ -60,8 +77,11 @@ def _check_optim(optim: OptimConfig) -> None:
         raise ConfigError(f"optim.min_lr={optim.min_lr} is above optim.lr={optim.lr}; lower optim.min_lr")
     if optim.schedule == "wsd" and optim.wsd_decay_steps is None:
         raise ConfigError("optim.schedule=wsd needs optim.wsd_decay_steps, the length of its final decay")
-    if optim.schedule != "wsd" and optim.wsd_decay_steps is not None:
-        raise ConfigError("optim.wsd_decay_steps has no effect here; remove it, or set optim.schedule=wsd")
+    for key, (other, values) in _ONLY_WITH.items():
+        if getattr(optim, key) != getattr(OptimConfig, key) and getattr(optim, other) not in values:
+            raise ConfigError(f"optim.{key} has no effect here; remove it, or set optim.{other}={values[0]}")
+    if optim.warmup_fraction is not None and optim.warmup_steps != OptimConfig.warmup_steps:
+        raise ConfigError("optim.warmup_steps and optim.warmup_fraction are both set; set optim.warmup_fraction=null")
     if optim.loss_scale.minimum > optim.loss_scale.initial:
         raise ConfigError("optim.loss_scale.minimum is above optim.loss_scale.initial; lower the minimum")
 

@@ -149,6 +149,8 @@ def _assign(data: dict[str, Any], key: str, value: Any) -> None:
         data = data[section]
     if key == "task.kind" and data.get("kind", "bert") != value:
         _drop_task_defaults(data)
+    if key == "optim.warmup_steps":
+        data.pop("warmup_fraction", None)  # the override is meant to win
     data[name] = value
 
 

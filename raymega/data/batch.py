@@ -30,10 +30,11 @@ class MicroBatch:
     fields: dict[str, NDArray[np.generic]]
     counts: dict[str, int]
     filler: bool  # runs only so that every replica makes the same calls; counts for nothing
+    decoder: Stream | None = None
 
     @property
     def num_tokens(self) -> int:
-        return 0 if self.filler else len(self.stream.ids)
+        return 0 if self.filler else len(self.stream.ids) + (len(self.decoder.ids) if self.decoder else 0)
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,9 @@ def collate(samples: Sequence[Sample], indices: range, filler: bool = False) -> 
         wanted_lengths = np.array([len(sample.wanted) for sample in samples if sample.wanted is not None])
         wanted = wanted + np.repeat(np.cumsum(lengths) - lengths, wanted_lengths)
     ids = np.concatenate([sample.ids for sample in samples])
+    targets = [sample.decoder_ids for sample in samples if sample.decoder_ids is not None]
     return MicroBatch(
+        decoder=Stream(np.concatenate(targets), np.array([len(target) for target in targets])) if targets else None,
         indices=indices,
         stream=Stream(ids, lengths, *(_join(samples, name) for name in ("positions", "types", "documents"))),
         wanted=wanted,

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,10 +15,11 @@ from raymega.engine.stopwatch import Stopwatch
 from raymega.keys import derive
 from raymega.model.flops import useful_flops
 from raymega.model.init import initialise
-from raymega.model.inputs import Kernels, to_device, to_inputs
+from raymega.model.inputs import Kernels, to_inputs
 from raymega.model.transformer import Scores, Transformer
-from raymega.optim.adamw import AdamW
-from raymega.parallel.mesh import Mesh
+from raymega.optim.layerwise import OPTIMIZERS
+from raymega.optim.norms import squared_norms
+from raymega.parallel.mesh import Mesh, to_device
 from raymega.parallel.sharding import Sharded
 from raymega.parallel.spec import Piece
 
@@ -34,7 +36,15 @@ class Measured:
 
     @property
     def loss(self) -> float:
-        return sum(self.losses.values())
+        return total_loss(self.losses)
+
+
+def total_loss(losses: dict[str, float]) -> float:
+    return sum(loss for term, loss in losses.items() if "/" not in term)  # those are parts of other terms
+
+
+def _means(terms: Sequence[str], sums: Sequence[float], counts: Sequence[float]) -> dict[str, float]:
+    return {term: total / count for term, total, count in zip(terms, sums, counts, strict=False) if count}
 
 
 class Engine:
@@ -44,9 +54,9 @@ class Engine:
         head = job.task.head(job.model, mesh.tensor, kernels)
         self.model = Transformer(job.model, head, mesh.tensor, kernels, job.config.layout.recompute)
         master = torch.promote_types(kernels.dtype, torch.float32)
-        self.sharded = Sharded(self.model, list(self.model.blocks), mesh, master, kernels.dtype)
+        self.sharded = Sharded(self.model, self.model.all_blocks, mesh, master, kernels.dtype)
         self.shards = self.sharded.shards
-        self.optimizer = AdamW(self.shards, job.config.optim)
+        self.optimizer = OPTIMIZERS[job.config.optim.kind](self.shards, job.config.optim, mesh.world)
         micro_batch = choose_micro_batch(job, mesh.device, sum(shard.param.numel() for shard in self.shards))
         self.share = Share(mesh.data.rank, mesh.data.size, micro_batch)
         self.stopwatch = Stopwatch(mesh.device)
@@ -85,12 +95,12 @@ class Engine:
             if not batch.filler:
                 sums += torch.stack([scores.sums[term] for term in terms])
         work = [sum(b.num_tokens for b in batches), sum(useful_flops(self.job.model, b) for b in batches)]
-        once = torch.cat([self._vector(work), sums / counts.clamp(min=1)]) * (self.mesh.tensor.rank == 0)
+        once = torch.cat([self._vector(work), sums, counts * (self.mesh.data.rank == 0)]) * (self.mesh.tensor.rank == 0)
         with self.stopwatch("totals"):
             totals = self.mesh.world.sum(torch.cat([self._squared_norm()[None], once, self._vector(shared)]))
             squared, tokens, flops, *rest = totals.tolist()
-        losses = dict(zip(terms, rest, strict=False))
-        return Measured(losses, math.sqrt(squared) / scale, round(tokens), flops, rest[len(terms) :])
+        losses = _means(terms, rest, rest[len(terms) :])
+        return Measured(losses, math.sqrt(squared) / scale, round(tokens), flops, rest[2 * len(terms) :])
 
     def update(self, lr: float, number: int, grad_norm: float, scale: float = 1.0) -> None:
         """Unscale and clip the gradients, and apply update `number`."""
@@ -102,18 +112,19 @@ class Engine:
             self.optimizer.step(lr, number)
 
     @torch.no_grad()
-    def evaluate(self, batches: Iterable[MicroBatch]) -> dict[str, float]:
-        """Return the mean of each loss term that had any targets. Collective over the world."""
+    def evaluate(self, batches: Iterable[MicroBatch]) -> tuple[dict[str, float], dict[int, Any]]:
+        """Return the mean of each term that had targets, and this rank's predictions. Collective over the world."""
         self.sharded.drop_gradients()
-        totals, terms = self._vector([0.0]), []
+        totals, terms, predictions = self._vector([0.0]), [], dict[int, Any]()
         for batch in batches:
             terms = list(batch.counts)
             scores = self._forward(batch, self._vector([1.0] * len(terms)), training=False)
             sums = torch.stack([scores.sums[term] for term in terms]).double() * (not batch.filler)
             totals = totals + torch.stack([sums, self._vector(list(batch.counts.values()))])
+            if not batch.filler and self.mesh.tensor.rank == 0:
+                predictions.update(zip(batch.indices, scores.predictions, strict=False))
         self.sharded.release()
-        sums_list, counts = self.mesh.data.sum(totals).tolist()
-        return {term: total / count for term, total, count in zip(terms, sums_list, counts, strict=True) if count}
+        return _means(terms, *self.mesh.data.sum(totals).tolist()), predictions
 
     def _forward(self, batch: MicroBatch, weights: Tensor, training: bool) -> Scores:
         if training and self.kernels.fused_attention:
@@ -124,13 +135,7 @@ class Engine:
 
     def _squared_norm(self) -> Tensor:
         grads = [shard.grad for shard in self.shards if shard.owned and shard.weight.numel()]
-        if not grads:
-            return self._vector([0.0])[0]
-        if self.mesh.device.type == "cuda":
-            return torch.stack(torch._foreach_norm(grads)).double().square().sum()
-        # On a CPU, torch's norm adds in one running fp32 sum, which loses digits on a large tensor.
-        parts = [part for grad in grads for part in grad.reshape(-1).split(2**20)]
-        return torch.stack([torch.dot(part, part) for part in parts]).double().sum()
+        return squared_norms(grads).sum() if grads else self._vector([0.0])[0]
 
     def _vector(self, values: Sequence[float]) -> Tensor:
         return to_device(torch.tensor(values, dtype=torch.float64), self.mesh.device)

@@ -1,7 +1,6 @@
 """The training loop of one rank."""
 
 import contextlib
-import math
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,13 +11,13 @@ import torch.distributed as dist
 from raymega.checkpoint.manifest import read_manifest
 from raymega.checkpoint.store import Store
 from raymega.checkpoint.tensors import read_pieces
-from raymega.data.batch import MicroBatch
 from raymega.engine.engine import Engine, Measured
+from raymega.engine.evaluation import evaluate
 from raymega.engine.feed import Feed, StepData, prefetch
 from raymega.engine.guard import Guard, Verdict
 from raymega.engine.job import Job
 from raymega.engine.kernels import peak_memory_bytes
-from raymega.engine.messages import Ended, Event, Link, Loaded, Message, Metrics, Start, Tick
+from raymega.engine.messages import Ended, Event, Link, Loaded, Message, Metrics, Start, Tick, finite
 from raymega.engine.saver import Saver
 from raymega.engine.stragglers import Stragglers
 from raymega.errors import DamagedCheckpoint
@@ -59,6 +58,8 @@ class Loop:
 
     def _train(self, data: Iterator[StepData]) -> Ended:
         run = self.job.config.run
+        if self.job.steps == 0:
+            self._evaluate()
         while (step := self.progress.step + 1) <= self.job.last_step:
             verdict, pause, overdue = self._step(data)
             if verdict.leave_out:
@@ -104,9 +105,9 @@ class Loop:
     def _record(self, measured: Measured, lr: float, seconds: float) -> dict[str, Any]:
         return {
             "step": self.progress.step,
-            "loss": _finite(measured.loss),
+            "loss": finite(measured.loss),
             "lr": lr,
-            "grad_norm": _finite(measured.grad_norm),
+            "grad_norm": finite(measured.grad_norm),
             "tokens": measured.tokens,
             "seconds": seconds,
             "workers": self.world.size,
@@ -114,7 +115,7 @@ class Loop:
             "samples": self.progress.samples,
             "tflops": measured.flops / seconds / self.world.size / 1e12,
             "peak_memory_bytes": peak_memory_bytes(self.engine.mesh.device),
-            **{f"{term}_loss": _finite(loss) for term, loss in measured.losses.items()},
+            **{f"{term.replace('/', '_')}_loss": finite(loss) for term, loss in measured.losses.items()},
         }
 
     def _remark(self, verdict: Verdict, item: StepData, busy: list[float]) -> None:
@@ -129,20 +130,8 @@ class Loop:
             self._tell(Event("slow", message, {"step": item.step, "rank": rank, "level": "warning"}))
 
     def _evaluate(self) -> None:
-        if (dataset := self.job.data.valid) is None:
-            return
-        began, share = time.perf_counter(), self.engine.share
-        samples, size = range(min(dataset.size, self.job.config.run.eval_samples)), self.job.config.train.global_batch
-
-        def batches() -> Iterator[MicroBatch]:
-            for first in samples[::size]:
-                yield from share.load(dataset, samples[first : first + size])
-                self.link.send(Tick())
-
-        losses = self.engine.evaluate(prefetch(batches()))
-        record = {"step": self.progress.step, "valid_loss": _finite(sum(losses.values()) if losses else math.nan)}
-        record |= {f"valid_{term}_loss": _finite(loss) for term, loss in losses.items()}
-        self._tell(Metrics(record | {"eval_seconds": time.perf_counter() - began, "time": time.time()}))
+        if self.job.data.valid is not None:
+            evaluate(self.engine, self.job.data.valid, self.progress.step, self.link)
 
     def _save(self, last: bool) -> None:
         self.saver.save(self.engine.state(), self.progress, background=self.job.config.run.async_save and not last)
@@ -181,7 +170,3 @@ class Loop:
 
 def _due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
-
-
-def _finite(value: float) -> float | None:
-    return value if math.isfinite(value) else None  # JSON has no NaN

@@ -1,5 +1,6 @@
 """What passes between the driver, which keeps the run's record, and the ranks, which compute."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
@@ -54,6 +55,14 @@ class Part:
 
 
 @dataclass(frozen=True)
+class File:
+    """For the run folder."""
+
+    name: str
+    data: bytes
+
+
+@dataclass(frozen=True)
 class Tick:
     """A sign of progress."""
 
@@ -68,7 +77,11 @@ class Ended:
     leave_out: tuple[int, int] = (0, 0)  # for a rollback
 
 
-Message = Loaded | Metrics | Event | Part | Tick
+Message = Loaded | Metrics | Event | Part | File | Tick
+
+
+def finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None  # JSON has no NaN
 
 
 class Link(Protocol):

@@ -9,9 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 from raymega.config.architecture import Architecture
 from raymega.config.schema import Recompute
-from raymega.model.attention import Attention, output_std
-from raymega.model.dropout import dropout
-from raymega.model.inputs import Rows
+from raymega.model.attention import Attention, Context, output_std
+from raymega.model.dropout import Noise, dropout
 from raymega.model.layers import Linear, Norm
 from raymega.parallel.collectives import enter
 from raymega.parallel.mesh import Group
@@ -44,26 +43,41 @@ class Mlp(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, model: Architecture, tensor: Group, recompute: Recompute) -> None:
+    """A `decoder` block also attends to the encoder's output. An `opening` one starts the residual stream afresh."""
+
+    def __init__(
+        self, model: Architecture, tensor: Group, recompute: Recompute, decoder: bool = False, opening: bool = False
+    ) -> None:
         super().__init__()
         self.rate, self.pre_norm, self.recompute = model.dropout, model.norm_placement == "pre", recompute == "full"
-        self.attention_norm = Norm(model, tensor)
-        self.attention = Attention(model, tensor, recompute == "selective")
+        attention = partial(Attention, model, tensor, recompute == "selective")
+        self.attention_norm = None if opening else Norm(model, tensor)
+        self.attention = attention(causal=model.causal or decoder)
+        self.cross_norm = Norm(model, tensor) if decoder else None
+        self.cross_attention = attention(causal=False, cross=True) if decoder else None
         self.mlp_norm = Norm(model, tensor)
         self.mlp = Mlp(model, tensor)
 
-    def forward(self, x: Tensor, rows: Rows, wanted: Tensor | None, outputs: Rows) -> Tensor:
-        """Return the `wanted` rows of the output, laid out as `outputs`; None wants them all."""
+    def forward(self, x: Tensor, context: Context) -> Tensor:
         if not (self.recompute and x.requires_grad):
-            return self._compute(x, rows, wanted, outputs)
-        # Only the fused kernel draws from torch's generator.
-        fused = rows.grid is not None
-        return checkpoint(self._compute, x, rows, wanted, outputs, use_reentrant=False, preserve_rng_state=fused)
+            return self._compute(x, context)
+        fused = context.rows.grid is not None  # only that kernel draws from torch's generator
+        return checkpoint(self._compute, x, context, use_reentrant=False, preserve_rng_state=fused)
 
-    def _compute(self, x: Tensor, rows: Rows, wanted: Tensor | None, outputs: Rows) -> Tensor:
-        attended = self.attention(self.attention_norm(x) if self.pre_norm else x, rows, wanted, outputs)
-        x = dropout(attended, self.rate, outputs.noise, 0, x if wanted is None else x.index_select(0, wanted))
+    def _compute(self, x: Tensor, context: Context) -> Tensor:
+        noise = context.outputs.noise
+        if self.attention_norm is None:
+            x = dropout(self.attention(x, context), self.rate, noise, 0)
+        else:
+            kept = x if context.wanted is None else x.index_select(0, context.wanted)
+            x = self._branch(lambda y: self.attention(y, context), self.attention_norm, x, kept, noise, 0)
+        if (cross := self.cross_attention) is not None and self.cross_norm is not None:
+            x = self._branch(lambda y: cross(y, context), self.cross_norm, x, x, noise, 2)
+        return self._branch(self.mlp, self.mlp_norm, x, x, noise, 1)
+
+    def _branch(
+        self, layer: Callable[[Tensor], Tensor], norm: Norm, x: Tensor, residual: Tensor, noise: Noise | None, site: int
+    ) -> Tensor:
         if self.pre_norm:
-            return dropout(self.mlp(self.mlp_norm(x)), self.rate, outputs.noise, 1, x)
-        x = self.attention_norm(x)
-        return self.mlp_norm(dropout(self.mlp(x), self.rate, outputs.noise, 1, x))
+            return dropout(layer(norm(x)), self.rate, noise, site, residual)
+        return norm(dropout(layer(x), self.rate, noise, site, residual))

@@ -1,6 +1,7 @@
 """A micro-batch as tensors on the device, with the index tables that the kernels need."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -9,8 +10,9 @@ from torch import Tensor
 
 from raymega.data.batch import MicroBatch
 from raymega.data.sample import Ints
-from raymega.keys import fold
+from raymega.keys import derive, fold
 from raymega.model.dropout import HashNoise, Noise, StreamNoise, mix32
+from raymega.parallel.mesh import to_device
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,10 @@ class Rows:
     keys: tuple[int, ...] | None  # [samples], for keyed attention dropout; None when evaluating
     noise: Noise | None
 
+    @property
+    def longest(self) -> int:
+        return max(stop - start for start, stop in pairwise(self.offsets))
+
 
 @dataclass(frozen=True)
 class Inputs:
@@ -58,6 +64,7 @@ class Inputs:
     outputs: Rows  # the layout of those
     firsts: Tensor  # [samples]: where each sample starts among them
     fields: dict[str, Tensor]
+    decoder_ids: Tensor | None = None  # with a decoder, `outputs` is its layout
 
 
 def to_inputs(batch: MicroBatch, kernels: Kernels, dropout_key: int | None) -> Inputs:
@@ -70,7 +77,13 @@ def to_inputs(batch: MicroBatch, kernels: Kernels, dropout_key: int | None) -> I
     if batch.wanted is not None and batch.wanted_lengths is not None:
         wanted = _copy(batch.wanted, device, kernels.rounded(len(batch.wanted)))
         outputs = _rows(batch.wanted_lengths, positions[batch.wanted], None, len(wanted), keys, kernels)
+    decoder_ids = None
+    if (decoder := batch.decoder) is not None:
+        decoder_ids = _copy(decoder.ids, device, kernels.rounded(len(decoder.ids)))
+        keys = keys and tuple(fold(key, derive("decoder")) for key in keys)
+        outputs = _rows(decoder.lengths, _counting(decoder.lengths), None, len(decoder_ids), keys, kernels)
     return Inputs(
+        decoder_ids=decoder_ids,
         ids=_copy(stream.ids, device, num_rows),
         types=None if stream.types is None else _copy(stream.types, device, num_rows),
         rows=rows,
@@ -125,8 +138,3 @@ def _copy(values: NDArray[np.generic], device: torch.device, length: int | None 
     padded = np.zeros(shape, np.int64 if values.dtype.kind in "iu" else values.dtype)
     padded[: len(values)] = values
     return to_device(torch.from_numpy(padded), device)
-
-
-def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy through pinned memory: a copy from pageable memory makes the host wait for the device."""
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

@@ -35,14 +35,21 @@ class Pattern:
 class _Block:
     queries: slice
     keys: slice
+    in_sample: tuple[slice, slice, slice]  # every head, and the same queries and keys counted within their sample
     dropout_key: int | None
 
 
-def keyed_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, pattern: Pattern) -> Tensor:
-    """Take and return [rows, heads, head_size]. Half-precision inputs are widened, as fused kernels do."""
+def keyed_attention(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, pattern: Pattern, bias: Tensor | None = None
+) -> Tensor:
+    """Take and return [rows, heads, head_size]; `bias` is [heads, queries, keys], the same for every sample.
+
+    Half-precision inputs are widened, as fused kernels do.
+    """
     wide = torch.promote_types(q.dtype, torch.float32)
     keep_weights = torch.is_grad_enabled() and not pattern.recompute
-    return _Attention.apply(q.to(wide) * scale, k.to(wide), v.to(wide), pattern, keep_weights).to(q.dtype)
+    bias = None if bias is None else bias.to(wide)
+    return _Attention.apply(q.to(wide) * scale, k.to(wide), v.to(wide), bias, pattern, keep_weights).to(q.dtype)
 
 
 def _blocks(pattern: Pattern) -> Iterator[_Block]:
@@ -51,20 +58,24 @@ def _blocks(pattern: Pattern) -> Iterator[_Block]:
         for start in range(first, last, BLOCK):
             stop = min(start + BLOCK, last)
             key = fold(pattern.dropout_keys[sample], start - first) if pattern.dropout_keys else None
-            yield _Block(slice(start, stop), slice(key_first, stop if pattern.causal else key_last), key)
+            key_stop = stop if pattern.causal else key_last
+            in_sample = (slice(None), slice(start - first, stop - first), slice(key_stop - key_first))
+            yield _Block(slice(start, stop), slice(key_first, key_stop), in_sample, key)
 
 
 class _Scorer:
     """Computes the attention weights of a block, and its dropout mask."""
 
-    def __init__(self, q: Tensor, k: Tensor, pattern: Pattern) -> None:
-        self.q, self.k, self.pattern = q, k, pattern  # [heads, rows, head_size]
+    def __init__(self, q: Tensor, k: Tensor, bias: Tensor | None, pattern: Pattern) -> None:
+        self.q, self.k, self.bias, self.pattern = q, k, bias, pattern  # q and k are [heads, rows, head_size]
         self.draws = Draws()
         self.future = q.new_full((BLOCK, BLOCK), -torch.inf).triu_(1) if pattern.causal else None
 
     def __call__(self, block: _Block) -> tuple[Tensor, Tensor | None]:
         pattern = self.pattern
         scores = torch.bmm(self.q[:, block.queries], self.k[:, block.keys].transpose(1, 2))
+        if self.bias is not None:
+            scores += self.bias[block.in_sample]
         if self.future is not None:
             size = scores.shape[1]
             scores[:, :, -size:] += self.future[:size, :size]
@@ -82,8 +93,10 @@ def _drop(weights: Tensor, keep: Tensor | None) -> Tensor:
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, keep_weights: bool) -> Tensor:
-        scorer = _Scorer(q.transpose(0, 1), k.transpose(0, 1), pattern)
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, pattern: Pattern, keep_weights: bool
+    ) -> Tensor:
+        scorer = _Scorer(q.transpose(0, 1), k.transpose(0, 1), bias, pattern)
         result = torch.zeros_like(q)
         out, values, kept = result.transpose(0, 1), v.transpose(0, 1), []
         for block in _blocks(pattern):
@@ -94,25 +107,27 @@ class _Attention(torch.autograd.Function):
         if pattern.dropout_keys:
             result *= gain_of(pattern.rate)
         ctx.pattern = pattern
-        ctx.save_for_backward(q, k, v, result, *kept)
+        ctx.save_for_backward(q, k, v, result, bias, *kept)
         return result
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None, None, None]:
         pattern, saved = ctx.pattern, ctx.saved_tensors
-        (q, k, v, out), kept = (tensor.transpose(0, 1) for tensor in saved[:4]), saved[4:]
+        (q, k, v, out), bias, kept = (tensor.transpose(0, 1) for tensor in saved[:4]), saved[4], saved[5:]
         grad = grad.transpose(0, 1)
         expected = (grad * out).sum(-1, keepdim=True)  # the softmax's correction term
         if pattern.dropout_keys:
             grad = grad * gain_of(pattern.rate)
         dq, dk, dv = torch.zeros_like(q), torch.zeros_like(k), torch.zeros_like(v)
-        scorer = _Scorer(q, k, pattern)
+        scorer, dbias = _Scorer(q, k, bias, pattern), None if bias is None else torch.zeros_like(bias)
         for index, block in enumerate(_blocks(pattern)):
             weights, keep = kept[2 * index : 2 * index + 2] if kept else scorer(block)
             queries, keys, dropped = block.queries, block.keys, _drop(weights, keep)
             dv[:, keys] += torch.bmm(dropped.transpose(1, 2), grad[:, queries])
             ds = torch.bmm(grad[:, queries], v[:, keys].transpose(1, 2))
             ds.mul_(dropped).addcmul_(weights, expected[:, queries], value=-1)
+            if dbias is not None:
+                dbias[block.in_sample] += ds
             dq[:, queries] = torch.bmm(ds, k[:, keys])
             dk[:, keys] += torch.bmm(ds.transpose(1, 2), q[:, queries])
-        return dq.transpose(0, 1), dk.transpose(0, 1), dv.transpose(0, 1), None, None
+        return dq.transpose(0, 1), dk.transpose(0, 1), dv.transpose(0, 1), dbias, None, None

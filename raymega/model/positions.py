@@ -1,7 +1,14 @@
 """Position encodings that act inside attention."""
 
+import math
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+from raymega.config.architecture import Architecture
+from raymega.parallel.mesh import Group, to_device
+from raymega.parallel.spec import Layer, ParamSpec
 
 
 def rotate(x: Tensor, positions: Tensor, base: float) -> Tensor:
@@ -12,3 +19,30 @@ def rotate(x: Tensor, positions: Tensor, base: float) -> Tensor:
     cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
     first, second = x[..., :half], x[..., half:]
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+
+def relative_buckets(distances: Tensor, num_buckets: int, max_distance: int, causal: bool) -> Tensor:
+    """T5's bucket for each key position minus query position: exact when near, logarithmic when far."""
+    per_side = num_buckets if causal else num_buckets // 2
+    size, exact = (-distances).clamp(min=0) if causal else distances.abs(), per_side // 2
+    # In fp32, as in T5's own code: a distance on the border of two buckets must round as it did there.
+    far = (size.clamp(min=1).float() / exact).log() / math.log(max_distance / exact) * (per_side - exact)
+    bucket = torch.where(size < exact, size, (exact + far.long()).clamp(max=per_side - 1))
+    return bucket if causal else bucket + per_side * (distances > 0)
+
+
+class RelativeBias(Layer):
+    """One table for a whole stack, with its heads divided over the tensor group."""
+
+    def __init__(self, model: Architecture, tensor: Group, causal: bool) -> None:
+        super().__init__(tensor)
+        assert model.relative_buckets and model.relative_max_distance
+        self.rule = (model.relative_buckets, model.relative_max_distance, causal)
+        self.weight = self.declare(
+            "weight", ParamSpec((model.relative_buckets, model.num_heads), 1, std=model.init_std)
+        )
+
+    def forward(self, length: int) -> Tensor:
+        """Return [heads, queries, keys]. Each diagonal is constant, so only one value is looked up for each."""
+        buckets = to_device(relative_buckets(torch.arange(1 - length, length), *self.rule), self.weight.device)
+        return F.embedding(buckets, self.weight).t().contiguous().unfold(1, length, 1).flip(1)

@@ -1,4 +1,4 @@
-"""The learning rate as a function of the step, with Megatron's formulas."""
+"""The learning rate as a function of the step. With its settings, this is each of Megatron's and NeMo's schedules."""
 
 import math
 
@@ -7,6 +7,7 @@ from raymega.config.schema import OptimConfig
 # The share of the peak that is left when a share of the decay has passed.
 _SHAPES = {
     "linear": lambda done: 1 - done,
+    "polynomial": lambda done: 1 - done,  # raised to optim.power
     "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
     "exponential": lambda done: 2 * 0.5**done - 1,
     "minus_sqrt": lambda done: 1 - math.sqrt(done),
@@ -15,17 +16,16 @@ _SHAPES = {
 
 def learning_rate(optim: OptimConfig, steps_done: float, total_steps: int) -> float:
     """Return the rate of the step that follows `steps_done` others."""
-    peak, floor, warmup = optim.lr, min(optim.min_lr, optim.lr), optim.warmup_steps
-    end = total_steps if optim.decay_steps is None else optim.decay_steps
+    peak, floor, warmup = optim.lr, min(optim.min_lr, optim.lr), optim.warmup_length(total_steps)
+    end, steps_done = optim.decay_steps or total_steps, steps_done + optim.step_offset
     if warmup > 0 and steps_done <= warmup:
         return optim.warmup_init_lr + (peak - optim.warmup_init_lr) * steps_done / warmup
-    if optim.schedule == "constant":
+    if optim.schedule == "constant" or steps_done <= warmup + optim.hold_steps:
         return peak
     if steps_done > end:
         return floor
     if optim.schedule == "inverse_sqrt":
         return max(floor, peak * math.sqrt(max(warmup, 1) / max(steps_done, 1)))
-    start, shape = warmup, _SHAPES[optim.wsd_style if optim.schedule == "wsd" else optim.schedule]
-    if optim.wsd_decay_steps is not None:
-        start = end - optim.wsd_decay_steps
-    return floor + (peak - floor) * shape(max(0.0, steps_done - start) / (end - start))
+    start = warmup + optim.hold_steps if optim.wsd_decay_steps is None else end - optim.wsd_decay_steps
+    shape = _SHAPES[optim.wsd_style if optim.schedule == "wsd" else optim.schedule]
+    return floor + (peak - floor) * shape(max(0.0, steps_done - start) / (end - start)) ** optim.power

@@ -56,14 +56,14 @@ class _StoreLink:
                     run.handle(message)
 
 
-def train_under_torchrun(job: Job, reporters: Sequence[Reporter] = ()) -> Summary:
+def train_under_torchrun(job: Job, reporters: Sequence[Reporter], quiet: bool) -> Summary:
     with _process_group(job) as mesh, stop_on_signals() as stop, contextlib.ExitStack() as stack:
         link, run, ended = _StoreLink(stop), None, None
         while True:
             decision: Start | Summary | RaymegaError | None = None
             if mesh.world.rank == 0:
                 try:
-                    run = run or stack.enter_context(open_run(job, reporters))
+                    run = run or stack.enter_context(open_run(job, reporters, quiet))
                     decision = _decide(run, ended, stop)
                 except RaymegaError as error:
                     decision = error

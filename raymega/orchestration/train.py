@@ -30,14 +30,18 @@ def train(
     loaded = load_config(config, overrides)
     refuse_vanishing(str(run_folder(loaded)), "run.dir")
     job = plan_job(loaded, task)
+    return launch(job, reporters)
+
+
+def launch(job: Job, reporters: Sequence[Reporter] = (), quiet: bool = False) -> Summary:
     if under_torchrun():
         from raymega.orchestration.torchrun import train_under_torchrun
 
-        return train_under_torchrun(job, reporters)
+        return train_under_torchrun(job, reporters, quiet)
     if importlib.util.find_spec("ray") is None:
         raise UserError("Ray is not installed; install it, or launch with `torchrun --standalone -m raymega train ...`")
     with stop_on_signals() as stop:
-        return train_on_ray(job, stop, reporters)
+        return train_on_ray(job, stop, reporters, quiet)
 
 
 def under_torchrun() -> bool:

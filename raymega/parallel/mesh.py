@@ -53,3 +53,8 @@ class Mesh:
             return Group(grid.get_local_rank(name), grid[name].size(), grid.get_group(name))
 
         return cls(device, Group(dist.get_rank(), size, dist.group.WORLD), group("tensor"), group("data"), grid["data"])
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy through pinned memory: a copy from pageable memory makes the host wait for the device."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

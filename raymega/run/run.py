@@ -11,7 +11,7 @@ from raymega.checkpoint.manifest import verify
 from raymega.checkpoint.store import Store
 from raymega.config.recipe import recipe
 from raymega.engine.job import Job
-from raymega.engine.messages import Ended, Event, Loaded, Message, Metrics, Part, Start
+from raymega.engine.messages import Ended, Event, File, Loaded, Message, Metrics, Part, Start
 from raymega.errors import CheckpointError, DamagedCheckpoint, Interrupted, TrainingError
 from raymega.keys import derive
 from raymega.run.commits import Commits
@@ -94,6 +94,8 @@ class Run:
             self._metrics(message)
         elif isinstance(message, Part):
             self.commits.add(message)
+        elif isinstance(message, File):
+            (self.dir / message.name).write(message.data)
         elif isinstance(message, Event):
             self.recorder.event(message.kind, message.message, **message.details)
         elif isinstance(message, Loaded):

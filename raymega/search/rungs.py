@@ -35,6 +35,8 @@ class Ladder:
         budget = samples // unit * unit
         # Before every warm-up has ended, a comparison would merely pick the short ones.
         warm = max(values("optim.warmup_steps", config.optim.warmup_steps)) * max(batches)
+        if shares := [share for share in values("optim.warmup_fraction", config.optim.warmup_fraction or 0) if share]:
+            warm = max(shares) * (config.optim.decay_steps or steps) * config.train.global_batch
         levels = range(_MAX_RUNGS, 0, -1) if config.sweep.early_stopping else ()
         rungs = {budget // config.sweep.reduction**level // unit * unit for level in levels}
         return cls(budget, tuple(sorted(rung for rung in rungs if rung >= max(warm, *batches))))

@@ -50,7 +50,7 @@ def half(corpus, tmp_path):
     return tiny_config(corpus, "gpt", tmp_path, **STEPS)
 
 
-@pytest.mark.parametrize("kind", ["bert", "gpt"])
+@pytest.mark.parametrize("kind", ["bert", "gpt", "ul2"])
 def test_a_run_continues_under_any_layout_with_its_moments(corpus, tmp_path, kind):
     train_on_ranks(1, tiny_config(corpus, kind, tmp_path / "one", **STEPS))
     for stop, size, tensor in [(2, 4, 2), (4, 3, 1), (6, 4, 4), (8, 1, 1)]:

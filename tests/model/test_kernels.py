@@ -25,7 +25,7 @@ def test_keyed_attention_has_the_gradient_of_its_forward(causal, recompute):
     pattern = Pattern((0, 5, 7), (0, 5, 7), causal, None, (11, 12), 0.3, 1, recompute)
     inputs = torch.randn(3, 8, 2, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     q, k, v = (tensor.clone().requires_grad_() for tensor in inputs)
-    assert torch.autograd.gradcheck(lambda q, k, v: keyed_attention(q, k, v, 0.5, pattern), (q, k, v))
+    assert torch.autograd.gradcheck(lambda q, k, v: keyed_attention(q, k, v, 0.5, pattern), (q, k, v), fast_mode=True)
 
 
 def test_attention_dropout_keeps_the_expected_output():

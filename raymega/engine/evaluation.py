@@ -1,0 +1,42 @@
+"""Scoring a held-out split."""
+
+import math
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch.distributed as dist
+
+from raymega.data.batch import MicroBatch
+from raymega.data.sample import Dataset, Scorable
+from raymega.engine.engine import Engine, total_loss
+from raymega.engine.feed import prefetch
+from raymega.engine.messages import File, Link, Metrics, Tick, finite
+
+
+def evaluate(engine: Engine, dataset: Dataset, step: int, link: Link) -> None:
+    """Send the evaluation's line, and any files. Collective over the world."""
+    began, config, world = time.perf_counter(), engine.job.config, engine.mesh.world
+    samples = range(dataset.size if isinstance(dataset, Scorable) else min(dataset.size, config.run.eval_samples))
+    size = max(config.train.global_batch, engine.share.num_replicas)
+
+    def batches() -> Iterator[MicroBatch]:
+        for first in samples[::size]:
+            yield from engine.share.load(dataset, samples[first : first + size])
+            link.send(Tick())
+
+    losses, predictions = engine.evaluate(prefetch(batches()))
+    parts: list[Any] = [predictions] * world.size
+    if isinstance(dataset, Scorable) and world.size > 1:
+        dist.gather_object(predictions, parts if world.rank == 0 else None)
+    if world.rank != 0:
+        return
+    record: dict[str, Any] = {"step": step, "valid_loss": finite(total_loss(losses) if losses else math.nan)}
+    record |= {f"valid_{term.replace('/', '_')}_loss": finite(loss) for term, loss in losses.items()}
+    if isinstance(dataset, Scorable):
+        merged = {index: prediction for part in parts for index, prediction in part.items()}
+        scored = dataset.score([merged[index] for index in samples])
+        record |= {name: finite(value) for name, value in scored.metrics.items()}
+        for name, data in scored.files.items():
+            link.send(File(name, data))
+    link.send(Metrics(record | {"eval_seconds": time.perf_counter() - began, "time": time.time()}))

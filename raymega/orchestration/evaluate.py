@@ -1,0 +1,62 @@
+"""`raymega.evaluate`: scoring a checkpoint. It is a run of no steps that starts from that checkpoint's weights."""
+
+import contextlib
+import math
+import os
+import uuid
+from dataclasses import replace
+from typing import Literal
+
+from raymega.checkpoint.manifest import read_manifest
+from raymega.config.load import Overrides, load_config, parse_overrides
+from raymega.engine.job import plan_job
+from raymega.errors import ConfigError
+from raymega.orchestration.train import launch, under_torchrun
+from raymega.run.resume import find_checkpoint
+from raymega.storage import Place, place
+from raymega.tasks.task import Task
+
+_OWN = ("step", "time", "eval_seconds")
+
+
+def evaluate(
+    run: str, overrides: Overrides = (), *, split: Literal["valid", "test"] = "valid", task: Task | None = None
+) -> dict[str, float | None]:
+    """Return the metrics of a checkpoint, or of a run's newest, on one worker unless `overrides` say otherwise.
+
+    Files such as predictions.json go to `eval/step-N-SPLIT` in the run folder, or to `run.dir` if that is overridden.
+    """
+    checkpoint, given = find_checkpoint(run, "RUN"), parse_overrides(overrides)
+    manifest = read_manifest(checkpoint)
+    out = place(given.pop("run.dir", str(checkpoint.parent.parent / "eval" / f"{checkpoint.name}-{split}")))
+    # Where the workers can see it. Under torchrun, every rank must arrive at the same name.
+    scratch = out / f".scratch-{'torchrun' if under_torchrun() else uuid.uuid4().hex[:8]}"
+    keeper = not under_torchrun() or os.environ["RANK"] == "0"
+    run_section = {"dir": str(scratch), "eval_samples": manifest.config["run"]["eval_samples"], "mlflow": False}
+    fresh = {"model.init_from": str(checkpoint), "layout": {}, "cluster": {}, "run": run_section, "sweep": {}}
+    config = load_config(load_config(manifest.config, fresh), given)
+    if config.cluster.workers == "auto" and not under_torchrun():
+        config = load_config(config, {"cluster.workers": config.layout.tensor * config.layout.pipeline})
+    job = plan_job(config, task)
+    if (dataset := job.data.valid if split == "valid" else job.data.test) is None:
+        raise ConfigError(f"the run has no {split} data; give some with data.eval_paths=PATH")
+    try:
+        summary = launch(replace(job, steps=0, data=replace(job.data, valid=dataset)), quiet=True)
+        for entry in scratch.entries() if keeper else ():
+            if "predictions" in entry.name:
+                (out / entry.name).write((scratch / entry.name).read())
+    finally:
+        with contextlib.suppress(OSError):
+            if keeper:
+                _delete(scratch)
+                out.delete()  # if it is empty
+    metrics = {key.removeprefix("valid_"): value for key, value in summary.metrics.items() if key not in _OWN}
+    if (loss := metrics.get("lm_loss")) is not None:
+        metrics["perplexity"] = math.exp(min(loss, 700))
+    return {"step": manifest.step, **metrics}
+
+
+def _delete(folder: Place) -> None:
+    for entry in folder.entries():
+        _delete(folder / entry.name) if entry.size is None else (folder / entry.name).delete()
+    folder.delete()

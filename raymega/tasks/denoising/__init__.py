@@ -1,0 +1,1 @@
+"""Span corruption for encoder-decoders: T5 and UL2."""
