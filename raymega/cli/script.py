@@ -1,6 +1,7 @@
 """The command line of a script that builds its config in Python, such as those in `experiments/`."""
 
 import sys
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,8 +12,10 @@ from raymega.config.architecture import Architecture
 from raymega.config.load import load_config, parse_overrides
 from raymega.config.locate import run_folder
 from raymega.config.schema import Config
+from raymega.errors import ConfigError
 from raymega.orchestration.sweep import sweep
 from raymega.orchestration.train import train
+from raymega.prepare.demo_questions import write_demo_questions
 from raymega.prepare.demo_text import VOCAB_SIZE, prepare_demo_text
 
 _TRIAL = {
@@ -20,25 +23,47 @@ _TRIAL = {
     "train.global_batch": 4,
     "data.seq_len": 64,
     "optim.warmup_steps": 99,
+    "optim.warmup_fraction": None,
+    "model.init_from": None,
     "run.eval_samples": 4,
 }
 _BYTES_PER_PARAMETER = 24  # weight, gradient and two moments, with room for a step's temporaries
 
 
-def run_experiment(config: Config) -> None:
-    """Train or sweep `config`, with the overrides on the command line. Given no data, try it on the demo text."""
+def run_experiment(config: Config, presets: Mapping[str, Config] | None = None) -> None:
+    """Train or sweep `config`, with the overrides on the command line. Given no data, try it on the demo text.
+
+    `--preset NAME` takes one of `presets` in place of `config`.
+    """
     with exit_status():
         if {"-h", "--help"} & set(sys.argv[1:]):
-            print(f"{sys.modules['__main__'].__doc__}\nusage: python {sys.argv[0]} [section.key=value ...]")
+            choice = f" [--preset {'|'.join(presets)}]" if presets else ""
+            print(f"{sys.modules['__main__'].__doc__}\nusage: python {sys.argv[0]}{choice} [section.key=value ...]")
             return
-        overrides = parse_overrides(sys.argv[1:])
+        config, arguments = _choose(config, presets, sys.argv[1:]) if presets else (config, sys.argv[1:])
+        overrides = parse_overrides(arguments)
         given = load_config(config, overrides)
         (sweep if given.sweep.space else train)(given if given.data.paths else _trial(config, overrides))
 
 
 def with_demo_text(config: Config) -> Config:
     prefix = prepare_demo_text(run_folder(config) / "demo-text", sentences=config.task.kind != "gpt")
-    return replace(config, data=replace(config.data, paths=(prefix,)))
+    if config.task.kind != "squad":
+        return replace(config, data=replace(config.data, paths=(prefix,)))
+    questions = write_demo_questions(run_folder(config) / "demo-text")
+    tokenizer = config.data.tokenizer or (None if config.model.init_from else f"{prefix}.tokenizer")
+    return replace(config, data=replace(config.data, paths=(questions,), tokenizer=tokenizer))
+
+
+def _choose(default: Config, presets: Mapping[str, Config], arguments: list[str]) -> tuple[Config, list[str]]:
+    """Return the config that `--preset` names, and the other arguments."""
+    words = [part for word in arguments for part in (word.split("=", 1) if word.startswith("--preset=") else [word])]
+    if "--preset" not in words:
+        return default, words
+    at = words.index("--preset")
+    if (name := "".join(words[at + 1 : at + 2])) not in presets:
+        raise ConfigError(f"--preset needs one of {', '.join(presets)}" + (f"; not {name}" if name else ""))
+    return presets[name], words[:at] + words[at + 2 :]
 
 
 def _trial(config: Config, overrides: dict[str, Any]) -> Config:
@@ -52,7 +77,8 @@ def _trial(config: Config, overrides: dict[str, Any]) -> Config:
     trial = load_config(config, changes | overrides)
     print(
         f"No data.paths was given, so this is a trial on the demo text: {trial.train.steps} steps of "
-        f"{trial.train.global_batch} x {trial.data.seq_len} tokens. For the real job, add data.paths=PREFIX.",
+        f"{trial.train.global_batch} x {trial.data.seq_len} tokens. For the real job, "
+        f"add data.paths={'FILE' if trial.task.kind == 'squad' else 'PREFIX'}.",
         flush=True,
     )
     model, memory = Architecture.of(trial, VOCAB_SIZE), psutil.virtual_memory().available

@@ -15,6 +15,7 @@ Norm = Literal["layernorm", "rmsnorm"]
 NormPlacement = Literal["pre", "post"]
 Activation = Literal["gelu", "gelu_tanh", "relu", "swiglu", "geglu", "reglu"]
 Positions = Literal["learned", "rotary", "relative"]
+SpanLengths = Literal["geometric", "normal"]
 Recompute = Literal["none", "selective", "full"]
 
 
@@ -57,6 +58,23 @@ class DenoisingTask:
     """Span corruption with an encoder and a decoder: T5's, or UL2's mix of denoisers."""
 
     kind: Literal["t5", "ul2"] = setting("t5", "The objective.")
+    mask_prob: float = setting(0.15, "Share of tokens to hide.", above=0, below=1)
+    mean_span: float = setting(3.0, "Mean length of a span, before clipping.", at_least=1, at_most=2**16)
+    max_span: int = setting(10, "Greatest length of a span.", at_least=1, at_most=2**16)
+    span_lengths: SpanLengths = setting("geometric", "Distribution of those lengths, for T5 and UL2's R.")
+    whole_word: bool = setting(True, "The spans of T5 and of UL2's R are counted in words, not tokens.")
+    num_sentinels: int | None = setting(
+        None, "Most spans in a sample (the tokenizer's sentinels; else 100, or 256 for ul2).", at_least=1, at_most=2**16
+    )
+    short_seq_prob: float = setting(0.0, "Share of samples cut to a random shorter length.", at_least=0, at_most=1)
+    cross_documents: bool = setting(False, "Join documents, so that every sample is full.")
+    mix: tuple[float, float, float] = setting((1.0, 1.0, 1.0), "For ul2: shares of R, S and X samples.", at_least=0)
+    prefix_mean: float = setting(0.25, "For ul2: mean share of the text that S is shown.", above=0, below=1)
+    extreme_mask_prob: float = setting(0.5, "For ul2: share of tokens that a dense X hides.", above=0, below=1)
+    extreme_min_span: int = setting(32, "For ul2: least length of X's long spans.", at_least=1, at_most=2**16)
+    extreme_mean_span: int = setting(64, "For ul2: their mean, before clipping.", at_least=1, at_most=2**16)
+    extreme_max_span: int = setting(128, "For ul2: their greatest length.", at_least=1, at_most=2**16)
+    extreme_span_lengths: SpanLengths = setting("normal", "For ul2: distribution of all X's span lengths.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +82,13 @@ class SquadTask:
     """Extractive question answering. `data.paths` and `data.eval_paths` are SQuAD v1.1 or v2.0 files."""
 
     kind: Literal["squad"] = setting("squad", "The objective.")
+    stride: int = setting(128, "Tokens from the start of one window of a context to the next.", at_least=1)
+    max_question_len: int = setting(64, "Tokens of a question that are kept.", at_least=1)
+    max_answer_len: int = setting(30, "Most tokens in a predicted answer.", at_least=1)
+    n_best: int = setting(20, "Starts and ends paired in a window, and answers listed.", at_least=1, at_most=1000)
+    null_threshold: float | None = setting(
+        None, "For v2.0: give no answer if that outscores the best span by more than this (0)."
+    )
 
 
 TaskConfig = BertTask | GptTask | DenoisingTask | SquadTask
@@ -167,6 +192,11 @@ class OptimConfig:
     clip_grad: float = setting(1.0, "Limit on the global gradient norm; 0 for none.", at_least=0)
     loss_scale: LossScaleConfig = field(default_factory=LossScaleConfig)
 
+    def warmup_length(self, total_steps: int) -> float:
+        if self.warmup_fraction is None:
+            return self.warmup_steps
+        return self.warmup_fraction * (self.decay_steps or total_steps)
+
 
 @dataclass(frozen=True, kw_only=True)
 class GuardConfig:
@@ -215,7 +245,7 @@ class ClusterConfig:
     threads_per_worker: int | Literal["auto"] = setting("auto", "CPU threads; auto shares the cores.", at_least=1)
     device: Literal["auto", "cpu", "cuda"] = setting("auto", "auto is cuda where the cluster has GPUs.")
     grow_seconds: float = setting(10.0, "How long room for more workers must last before the run grows.", at_least=0)
-    silence_seconds: float = setting(15.0, "A worker that is unreachable for this long is lost.", at_least=2)
+    silence_seconds: float = setting(10.0, "A worker that is unreachable for this long is lost.", at_least=2)
     hang_seconds: float = setting(600.0, "Ranks that make no progress for this long are restarted.", at_least=2)
     max_restarts: int = setting(5, "Crashes or hangs that are retried while the run gets no further.", at_least=0)
     preemption_notices: Literal["none", "aws", "gcp"] = setting(

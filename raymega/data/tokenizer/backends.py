@@ -39,8 +39,17 @@ class FastTokenizer(Tokenizer):
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self._backend.encode_batch_fast(list(texts), add_special_tokens=False)]
 
+    def encode_with_offsets(self, texts: Sequence[str]) -> list[tuple[list[int], list[tuple[int, int]]]]:
+        encodings = self._backend.encode_batch(list(texts), add_special_tokens=False)
+        return [(encoding.ids, encoding.offsets) for encoding in encodings]
+
     def decode(self, ids: Iterable[int]) -> str:
         return self._backend.decode([int(index) for index in ids], skip_special_tokens=False)
+
+    def _appending(self, specials: list[str]) -> Tokenizer:
+        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        backend.add_special_tokens(specials)
+        return FastTokenizer(backend, self._declared)
 
     def _continues(self, token: str) -> bool:
         if self._piece_prefix:
@@ -77,15 +86,33 @@ class SentencePieceTokenizer(Tokenizer):
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         return [self._backend.encode(text) for text in texts]  # a list would start a thread for every core
 
+    def encode_with_offsets(self, texts: Sequence[str]) -> list[tuple[list[int], list[tuple[int, int]]]]:
+        encodings = (self._backend.encode(text, return_type="offset_mapping") for text in texts)
+        return [(encoding["ids"], encoding["offsets"]) for encoding in encodings]
+
     def decode(self, ids: Iterable[int]) -> str:
         runs = groupby(map(int, ids), self.special_ids.__contains__)  # the library would drop control tokens
         return " ".join(
             " ".join(map(self.token, run)) if special else self._backend.decode(list(run)) for special, run in runs
         )
 
+    def _appending(self, specials: list[str]) -> Tokenizer:
+        return SentencePieceTokenizer(self._model + b"".join(map(_control_piece, specials)), self._declared)
+
     def _continues(self, token: str) -> bool:
         return marked_piece_joins_word(token)
 
     def _save_model(self, folder: Path) -> dict[str, Any]:
         (folder / "tokenizer.model").write_bytes(self._model)
-        return {"tokenizer_class": "SentencePieceBackend"}
+        config: dict[str, Any] = {"tokenizer_class": "SentencePieceBackend"}
+        if others := sorted(self.special_ids - set(self._roles.values())):
+            config["additional_special_tokens"] = [self.token(index) for index in others]
+        return config
+
+
+def _control_piece(token: str) -> bytes:
+    """Encode a model that has one short control piece. Protocol buffers that are joined add up their lists."""
+    text = token.encode()
+    piece = b"\x0a" + bytes([len(text)]) + text + b"\x18\x03"  # field 1: the text; field 3: the type
+    assert len(piece) < 128  # so that each length takes one byte
+    return b"\x0a" + bytes([len(piece)]) + piece

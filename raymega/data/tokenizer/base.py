@@ -37,7 +37,7 @@ class Tokenizer(ABC):
     def __init__(self, tokens: list[str], declared: Mapping[str, str], reserved: Iterable[int]) -> None:
         """`tokens` is in id order, `declared` maps roles to tokens, and `reserved` holds other special ids."""
         self._tokens = tokens
-        ids = {token: index for index, token in enumerate(tokens) if token}
+        self._ids = ids = {token: index for index, token in enumerate(tokens) if token}
         self._roles: dict[str, int] = {}
         for role, usual in USUAL_NAMES.items():
             if found := [ids[name] for name in (declared.get(role, ""), *usual) if name in ids]:
@@ -60,6 +60,20 @@ class Tokenizer(ABC):
         """Return an entry as the vocabulary spells it."""
         return self._tokens[index]
 
+    def find(self, token: str) -> int | None:
+        """Return the id of an entry, if there is one."""
+        return self._ids.get(token)
+
+    def with_specials(self, tokens: Iterable[str]) -> "Tokenizer":
+        """Return a tokenizer that also has these special tokens. Those that are new come last, in order."""
+        missing = [token for token in dict.fromkeys(tokens) if token not in self._ids]
+        return self._appending(missing) if missing else self
+
+    def extends(self, other: "Tokenizer") -> bool:
+        """Tell whether this is `other`, but for any special tokens appended to it."""
+        appended = range(other.vocab_size, self.vocab_size)
+        return self._tokens[: other.vocab_size] == other._tokens and self.special_ids.issuperset(appended)
+
     def continues_word(self) -> NDArray[np.bool_]:
         """Tell for each id whether it belongs to the same word as the token before it."""
         continues = np.array([self._continues(token) for token in self._tokens], bool)
@@ -78,8 +92,15 @@ class Tokenizer(ABC):
         """Encode whole texts, adding nothing. A special token spelled out in a text is ordinary text."""
 
     @abstractmethod
+    def encode_with_offsets(self, texts: Sequence[str]) -> list[tuple[list[int], list[tuple[int, int]]]]:
+        """Like `encode_batch`, with the characters `[start, stop)` of the text that each token stands for."""
+
+    @abstractmethod
     def decode(self, ids: Iterable[int]) -> str:
         """Return the text of `ids`, special tokens included."""
+
+    @abstractmethod
+    def _appending(self, specials: list[str]) -> "Tokenizer": ...
 
     @abstractmethod
     def _continues(self, token: str) -> bool: ...

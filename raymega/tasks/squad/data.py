@@ -1,0 +1,163 @@
+"""From SQuAD files to the three datasets, with a report of the rows that are wrong."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import fields
+
+from raymega.config.schema import Config, DataConfig, SquadTask
+from raymega.data.blend import Blend
+from raymega.data.sample import Datasets, Split
+from raymega.data.split import SPLITS, parse_split, split_documents
+from raymega.data.stream import Stream
+from raymega.data.tokenizer import Tokenizer, load_tokenizer
+from raymega.errors import ConfigError, DataError
+from raymega.keys import derive
+from raymega.tasks.squad.decoding import HeldOut
+from raymega.tasks.squad.reader import Paragraph, Question, SquadFile, Status, read_squad
+from raymega.tasks.squad.windows import Windows, build_windows
+
+_DATA_KEYS = ("paths", "eval_paths", "tokenizer", "merges", "lowercase", "seq_len", "split")
+_UNPLACED = "not trained on, but still scored if held out"
+_FAULTS: dict[Status, str] = {
+    "repaired": "a wrong answer_start, moved to the one place where the answer fits",
+    "ambiguous": f"a wrong answer_start and several places where the answer fits; {_UNPLACED}",
+    "absent": f"no answer that is in the context; {_UNPLACED}",
+}
+
+
+def load(config: Config) -> Datasets:
+    """Read, check and tokenize the data of a SQuAD job."""
+    task, data = config.task, config.data
+    assert isinstance(task, SquadTask)
+    _refuse_other_keys(data)
+    tokenizer = _tokenizer(config)
+    files = {f"data.paths[{number}]": read_squad(path) for number, path in enumerate(data.paths)}
+    eval_files = {f"data.eval_paths[{number}]": read_squad(path) for number, path in enumerate(data.eval_paths or ())}
+    parts, notes = _divide(data, list(files.values()), list(eval_files.values()))
+    windows = _training(config, task, parts["train"], tokenizer)
+    valid, test = (_held_out(config, task, parts[split], tokenizer) for split in ("valid", "test"))
+    if task.null_threshold is not None and not any(q.v2 for q in _questions(parts["valid"] + parts["test"])):
+        raise ConfigError("task.null_threshold has no effect here, since no held-out question is v2.0; remove it")
+    return Datasets(
+        train=Stream([windows], Blend([1]), windows.size, derive(config.train.seed, "data", "train")),
+        valid=valid,
+        test=test,
+        vocab_size=config.model.vocab_size or tokenizer.vocab_size,
+        tokenizer=tokenizer,
+        fingerprint={key: file.fingerprint() for key, file in (files | eval_files).items()}
+        | {"tokenizer": tokenizer.fingerprint},
+        notes=(*notes, *_remarks(config, windows, valid)),
+    )
+
+
+def _refuse_other_keys(data: DataConfig) -> None:
+    for key in (field.name for field in fields(data) if field.name not in _DATA_KEYS):
+        if getattr(data, key) != getattr(DataConfig(), key):
+            raise ConfigError(f"data.{key} has no effect with task.kind=squad; remove it")
+
+
+def _tokenizer(config: Config) -> Tokenizer:
+    data, rows = config.data, config.model.vocab_size
+    if data.tokenizer is None:
+        raise ConfigError(
+            "task.kind=squad reads text, so it needs a tokenizer; set data.tokenizer to the one that the model was "
+            "trained with, or model.init_from to a model that brings its own"
+        )
+    tokenizer = load_tokenizer(data.tokenizer, merges=data.merges, lowercase=data.lowercase)
+    if tokenizer.special("cls") is None or tokenizer.special("sep") is None:
+        raise DataError(
+            f"task.kind=squad needs a cls and a sep token, which {data.tokenizer} lacks; use a BERT tokenizer"
+        )
+    if rows is not None and rows < tokenizer.vocab_size:
+        raise ConfigError(
+            f"model.vocab_size={rows} is below the tokenizer's {tokenizer.vocab_size}; raise it, or leave it null"
+        )
+    return tokenizer
+
+
+def _divide(
+    data: DataConfig, files: Sequence[SquadFile], eval_files: Sequence[SquadFile]
+) -> tuple[dict[Split, list[Paragraph]], list[str]]:
+    """Return each split's paragraphs, and a report on each file."""
+    parts: dict[Split, list[Paragraph]] = {split: [] for split in SPLITS}
+    shares, notes = parse_split(data.split), []
+    if eval_files:
+        shares = (1.0, 0.0, 0.0)
+        if data.split != DataConfig.split:
+            notes.append(f"data.split={data.split} is not used: with data.eval_paths, all of data.paths is trained on.")
+    for file, its_shares in [*((f, shares) for f in files), *((f, (0.0, 1.0, 0.0)) for f in eval_files)]:
+        units, how = file.articles, " (split by article)" * (max(its_shares) < 1)
+        cut = split_documents(its_shares, len(units))
+        if any(share and not cut[split] for split, share in zip(SPLITS[:2], its_shares, strict=False)):
+            units, how = [[paragraph] for article in units for paragraph in article], " (split by paragraph)"
+            cut = split_documents(its_shares, len(units))
+        own = {split: [paragraph for unit in cut[split] for paragraph in units[unit]] for split in SPLITS}
+        for split in SPLITS:
+            parts[split] += own[split]
+        notes += _report(file, own, how)
+    return parts, notes
+
+
+def _report(file: SquadFile, parts: dict[Split, list[Paragraph]], how: str) -> list[str]:
+    train, valid, test = (_questions(parts[split]) for split in SPLITS)
+    questions = train + valid + test
+    version = f"v2.0, {sum(q.status == 'unanswerable' for q in questions):,} unanswerable" if file.v2 else "v1.1"
+    notes = [
+        f"{file.path} ({version}): {len(train):,} questions for training, {len(valid):,} for validation, "
+        f"{len(test):,} for test{how}."
+    ]
+    for status, fault in _FAULTS.items():
+        if ids := [question.id for question in questions if question.status == status]:
+            named = ", ".join(ids[:3]) + ", ..." * (len(ids) > 3)
+            notes.append(f"{file.path}: {len(ids):,} of {len(questions):,} questions ({named}) with {fault}.")
+    return notes
+
+
+def _training(config: Config, task: SquadTask, paragraphs: Sequence[Paragraph], tokenizer: Tokenizer) -> Windows:
+    usable = [
+        Paragraph(context, kept)
+        for context, questions in paragraphs
+        if (kept := [question for question in questions if question.span or question.status == "unanswerable"])
+    ]
+    if not usable:
+        questions = _questions(paragraphs)
+        reason = (
+            f"none of {len(questions):,} has an answer that can be placed in its context (see {questions[0].id})"
+            "; correct text and answer_start"
+            if questions
+            else "none falls to training; raise the first share of data.split"
+        )
+        raise DataError(f"there is no question to train on in {', '.join(config.data.paths)}: {reason}")
+    return build_windows(usable, tokenizer, task, config.data.seq_len)[0]
+
+
+def _held_out(config: Config, task: SquadTask, paragraphs: Sequence[Paragraph], tokenizer: Tokenizer) -> HeldOut | None:
+    if not (questions := _questions(paragraphs)):
+        return None
+    name, count = Counter(question.id for question in questions).most_common(1)[0]
+    if count > 1:
+        raise DataError(
+            f"{', '.join(config.data.eval_paths or config.data.paths)}: {count} held-out questions have the id {name}, "
+            "and predictions are filed by id; give each its own"
+        )
+    windows, offsets = build_windows(paragraphs, tokenizer, task, config.data.seq_len)
+    return HeldOut(windows, [paragraph.context for paragraph in paragraphs], offsets, questions, task)
+
+
+def _remarks(config: Config, windows: Windows, valid: HeldOut | None) -> list[str]:
+    notes = [f"An epoch is {windows.size:,} windows of {len(windows.answer):,} questions."]
+    if unseen := windows.count_unseen():
+        notes.append(
+            f"No window holds the whole answer of {unseen:,} of them; raise data.seq_len, or lower task.stride."
+        )
+    if valid is None:
+        notes.append(
+            "There is no validation data, so no scores; set data.eval_paths, or raise data.split's second share."
+        )
+    if config.model.init_from is None and config.run.branch_from is None:
+        notes.append("model.init_from is not set, so this starts from random weights, and is not a fine-tuning.")
+    return notes
+
+
+def _questions(paragraphs: Sequence[Paragraph]) -> list[Question]:
+    return [question for paragraph in paragraphs for question in paragraph.questions]

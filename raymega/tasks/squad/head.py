@@ -1,0 +1,36 @@
+"""Scoring each token as the start and as the end of the answer."""
+
+from collections.abc import Mapping
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from raymega.config.architecture import Architecture
+from raymega.model.inputs import Inputs, Kernels
+from raymega.model.layers import Linear, Vocabulary
+from raymega.model.transformer import Head, Scores
+from raymega.parallel.mesh import Group
+from raymega.tasks.squad.windows import NO_LABEL
+
+
+class SquadHead(Head):
+    def __init__(self, model: Architecture, tensor: Group, kernels: Kernels) -> None:
+        super().__init__(model, tensor, kernels)
+        self.span = Linear(model.hidden_size, 2, tensor, std=model.init_std)
+
+    def forward(self, x: Tensor, words: Vocabulary, inputs: Inputs, weights: Mapping[str, Tensor]) -> Scores:
+        logits = self.span(x).to(torch.promote_types(x.dtype, torch.float32))
+        samples = list(pairwise(inputs.outputs.offsets))
+        # One row for each sample, so that its softmax covers its own tokens and nothing else.
+        steps = torch.arange(max(stop - start for start, stop in samples), device=x.device)
+        padding = steps >= inputs.fields["length"][:, None]
+        grid = logits[(inputs.firsts[:, None] + steps).clamp(max=len(logits) - 1)]
+        grid = grid.masked_fill(padding[..., None], -torch.inf)
+        loss = F.cross_entropy(grid, inputs.fields["span"], ignore_index=NO_LABEL, reduction="none").sum() / 2
+        predictions = []
+        if not torch.is_grad_enabled():
+            rows = logits.cpu().numpy()
+            predictions = [rows[start:stop] for start, stop in samples]
+        return Scores(weights["span"] * loss, {"span": loss.detach()}, predictions)

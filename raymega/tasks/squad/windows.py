@@ -1,0 +1,149 @@
+"""Questions as tokens, and the windows that slide over their contexts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from raymega.config.schema import SquadTask
+from raymega.data.sample import Ints, Sample
+from raymega.data.stream import Pick
+from raymega.data.tokenizer import Tokenizer
+from raymega.errors import ConfigError
+from raymega.keys import Draws
+from raymega.tasks.squad.reader import Paragraph, Question
+
+NO_LABEL = -1
+_SPECIALS = 3  # [CLS] question [SEP] window [SEP]
+_CHUNK = 1024  # texts tokenized at once; the library's results are far larger than ours
+_UNANSWERABLE, _UNPLACED = (-1, -1), (-2, -2)
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """Arrays of unequal lengths, held as one."""
+
+    values: Ints
+    bounds: Ints
+
+    @classmethod
+    def of(cls, rows: Sequence[Ints]) -> "Ragged":
+        return cls(np.concatenate(rows), np.cumsum([0, *map(len, rows)]))
+
+    @property
+    def lengths(self) -> Ints:
+        return np.diff(self.bounds)
+
+    def __getitem__(self, row: int) -> Ints:
+        return self.values[self.bounds[row] : self.bounds[row + 1]]
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Every window of every question, in the file's order. Each context is held once, however many windows show it."""
+
+    contexts: Ragged
+    questions: Ragged
+    paragraph: Ints  # [questions]: the context of each
+    answer: Ints  # [questions, 2]: the first and last token of the answer in the context; negative if there are none
+    owner: Ints  # [windows]: the question of each
+    extent: Ints  # [windows, 2]: where each starts and stops in the context
+    cls_id: int
+    sep_id: int
+
+    @property
+    def size(self) -> int:
+        return len(self.owner)
+
+    def sample(self, pick: Pick, draws: Draws) -> Sample:
+        return self.window(pick.slot)
+
+    def window(self, index: int) -> Sample:
+        question, (start, stop) = self.owner.item(index), self.extent[index].tolist()
+        shown = self.contexts[self.paragraph.item(question)][start:stop]
+        ids = np.concatenate(([self.cls_id], self.questions[question], [self.sep_id], shown, [self.sep_id]))
+        lead, (first, last) = self.lead(question), self.answer[question].tolist()
+        if (first, last) == _UNPLACED:  # held out, and so still to be answered
+            span = [NO_LABEL, NO_LABEL]
+        else:
+            span = [lead + first - start, lead + last - start] if start <= first and last < stop else [0, 0]
+        fields: dict[str, NDArray[np.generic]] = {"span": np.array([span]), "length": np.array([len(ids)])}
+        types = (np.arange(len(ids)) >= lead).astype(np.int8)
+        return Sample(ids, fields, {"span": int(span[0] != NO_LABEL)}, types=types)
+
+    def lead(self, question: int) -> int:
+        """Return how many tokens come before the context in a question's windows."""
+        return len(self.questions[question]) + 2
+
+    def of_question(self, question: int) -> range:
+        return range(*np.searchsorted(self.owner, np.array([question, question + 1], self.owner.dtype)).tolist())
+
+    def best_placed(self, question: int) -> list[NDArray[np.bool_]]:
+        """For each of a question's windows, mark the context tokens that no other window surrounds better."""
+        extents = self.extent[self.of_question(question)].tolist()
+        best, chosen = np.full(extents[-1][1], -1.0), np.zeros(extents[-1][1], int)
+        for number, (start, stop) in enumerate(extents):
+            before = np.arange(stop - start)
+            score = np.minimum(before, before[::-1]) + 0.01 * (stop - start)
+            chosen[start:stop][score > best[start:stop]] = number
+            best[start:stop] = np.maximum(best[start:stop], score)
+        return [chosen[start:stop] == number for number, (start, stop) in enumerate(extents)]
+
+    def count_unseen(self) -> int:
+        """Count the answers that no window shows whole."""
+        first, last = self.answer[self.owner].T
+        seen = np.unique(self.owner[(self.extent[:, 0] <= first) & (last < self.extent[:, 1])])
+        return len(self.answer) - int((self.answer == _UNANSWERABLE).all(axis=1).sum()) - len(seen)
+
+
+def build_windows(
+    paragraphs: Sequence[Paragraph], tokenizer: Tokenizer, task: SquadTask, seq_len: int
+) -> tuple[Windows, Ragged]:
+    """Return the windows, and for each context the characters `[start, stop)` of each token."""
+    cls_id, sep_id = tokenizer.special("cls"), tokenizer.special("sep")
+    assert cls_id is not None and sep_id is not None
+    contexts, offsets = _encode_contexts([paragraph.context for paragraph in paragraphs], tokenizer)
+    asked = [(number, question) for number, paragraph in enumerate(paragraphs) for question in paragraph.questions]
+    questions = _encode_questions([question.text for _, question in asked], tokenizer, task.max_question_len)
+    room = seq_len - _SPECIALS - questions.lengths
+    if room.min() < 1:
+        raise ConfigError(
+            f"data.seq_len={seq_len} leaves no room for context beside question {asked[room.argmin()][1].id}, of "
+            f"{questions.lengths.max()} tokens; raise it (384 is usual), or lower task.max_question_len"
+        )
+    paragraph = np.array([number for number, _ in asked], np.int32)
+    answer = np.array([_answer_tokens(question, offsets[number]) for number, question in asked], np.int32)
+    owner, extent = _slide(contexts.lengths[paragraph], room, min(task.stride, seq_len))
+    return Windows(contexts, questions, paragraph, answer, owner, extent, cls_id, sep_id), offsets
+
+
+def _encode_contexts(texts: Sequence[str], tokenizer: Tokenizer) -> tuple[Ragged, Ragged]:
+    ids, offsets, dtype = [], [], np.min_scalar_type(tokenizer.vocab_size)
+    for first in range(0, len(texts), _CHUNK):
+        for tokens, places in tokenizer.encode_with_offsets(texts[first : first + _CHUNK]):
+            ids.append(np.array(tokens, dtype))
+            offsets.append(np.array(places, np.int32).reshape(-1, 2))
+    return Ragged.of(ids), Ragged.of(offsets)
+
+
+def _encode_questions(texts: Sequence[str], tokenizer: Tokenizer, limit: int) -> Ragged:
+    chunks = (tokenizer.encode_batch(texts[first : first + _CHUNK]) for first in range(0, len(texts), _CHUNK))
+    dtype = np.min_scalar_type(tokenizer.vocab_size)
+    return Ragged.of([np.array(ids[:limit], dtype) for chunk in chunks for ids in chunk])
+
+
+def _answer_tokens(question: Question, offsets: Ints) -> tuple[int, int]:
+    if question.span is None:
+        return _UNANSWERABLE if question.status == "unanswerable" else _UNPLACED
+    touched = ((offsets[:, 0] < question.span[1]) & (offsets[:, 1] > question.span[0])).nonzero()[0]
+    return (touched.item(0), touched.item(-1)) if len(touched) else _UNPLACED
+
+
+def _slide(lengths: Ints, room: Ints, stride: int) -> tuple[Ints, Ints]:
+    """Step each question's window on until it reaches the end of the context. It never steps over a token."""
+    step = np.minimum(room, stride)
+    counts = 1 + -(-np.maximum(lengths - room, 0) // step)
+    owner = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+    starts = (np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]) * step[owner]
+    return owner, np.stack([starts, np.minimum(starts + room[owner], lengths[owner])], axis=1).astype(np.int32)
