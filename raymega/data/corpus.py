@@ -108,7 +108,7 @@ def _agreed_tokenizer(data: DataConfig, recorded: list[tuple[Shard, Tokenizer]])
                 raise ConfigError(f"data.{key} describes data.tokenizer, which is not set; set that, or remove it")
         return recorded[0][1] if recorded else None
     named = load_tokenizer(data.tokenizer, merges=data.merges, lowercase=data.lowercase)
-    if recorded and named.fingerprint != recorded[0][1].fingerprint:
+    if recorded and not named.extends(recorded[0][1]):
         raise DataError(
             f"data.tokenizer={data.tokenizer} is not the tokenizer that {recorded[0][0].prefix} was made with; "
             "remove data.tokenizer to use the recorded one, or prepare the text again with this one"

@@ -1,0 +1,147 @@
+"""The samples of T5 and UL2: a stretch of text, corrupted anew at every visit."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from raymega.config.schema import Config, DenoisingTask
+from raymega.data.assemble import Part, assemble
+from raymega.data.chunks import Chunks
+from raymega.data.corpus import Corpus, closing_token, open_corpus, read_ids
+from raymega.data.indexed import Shard
+from raymega.data.sample import Datasets, Sample, Split
+from raymega.data.split import token_range
+from raymega.data.stream import Pick
+from raymega.data.tokenizer import Tokenizer
+from raymega.errors import ConfigError
+from raymega.keys import Draws
+from raymega.tasks.denoising.markers import DENOISERS, Markers, add_markers, decoder_start_id, end_id
+from raymega.tasks.denoising.mixture import Denoiser, check_sentinels, mixture
+from raymega.tasks.denoising.spans import Corruption, Longs, corrupt, pivot
+
+__all__ = ["DENOISERS", "decoder_start_id", "end_id", "load"]
+
+MIN_SEQ_LEN = 8
+_MIN_TEXT_TOKENS = 2
+
+
+def load(config: Config) -> Datasets:
+    """Open and check the data of a T5 or UL2 job."""
+    task, seq_len = config.task, config.data.seq_len
+    assert isinstance(task, DenoisingTask)
+    if seq_len < MIN_SEQ_LEN:
+        raise ConfigError(f"data.seq_len={seq_len} leaves too little room for text; use {MIN_SEQ_LEN} or more")
+    denoisers, longest = mixture(task), seq_len - (3 if task.kind == "ul2" else 2)
+    corpus = open_corpus(config, tokenizer_needed_by=f"task.kind={task.kind}")
+    assert corpus.tokenizer is not None
+    tokenizer, markers = add_markers(corpus.tokenizer, task)
+    check_sentinels(denoisers, longest, len(markers.sentinels))
+    starts_word = ~corpus.tokenizer.continues_word()
+    noise = Noise(denoisers, markers, starts_word, task.prefix_mean, longest, seq_len)
+
+    def make_part(shard: Shard, documents: range, split: Split) -> Part:
+        texts: Chunks | Stretches
+        if task.cross_documents:
+            texts = Stretches(token_range(shard, documents), longest)
+        else:
+            trailer = int(closing_token(shard) in {tokenizer.special("eod"), tokenizer.special("sep")} - {None})
+            texts = Chunks(shard, documents, longest, trailer=trailer)
+        if not texts:
+            return Part(None, f"the {len(documents):,} documents of that split are all empty; add text")
+        return Part(DenoisingSource(shard, texts, noise, task.short_seq_prob))
+
+    return assemble(config, _widened(corpus, tokenizer, config.model.vocab_size), make_part)
+
+
+def _widened(corpus: Corpus, tokenizer: Tokenizer, asked: int | None) -> Corpus:
+    size = tokenizer.vocab_size
+    if asked is not None and asked < size:
+        raise ConfigError(
+            f"model.vocab_size={asked} has no room for the {size - corpus.num_ids} sentinels and mode tokens that "
+            f"the tokenizer lacks; raise it to {size}, or leave it null"
+        )
+    fingerprint = corpus.fingerprint | {"tokenizer": tokenizer.fingerprint}
+    return replace(corpus, tokenizer=tokenizer, vocab_size=asked or size, fingerprint=fingerprint)
+
+
+@dataclass(frozen=True)
+class Stretches:
+    """Even pieces of at most `longest` tokens, which pay no heed to documents."""
+
+    offsets: range
+    longest: int
+
+    def __len__(self) -> int:
+        return -(-len(self.offsets) // self.longest)
+
+    def __getitem__(self, number: int) -> range:
+        size, parts = len(self.offsets), len(self)
+        return self.offsets[number * size // parts : (number + 1) * size // parts]
+
+
+@dataclass(frozen=True)
+class Noise:
+    """Turns a text into a sample."""
+
+    denoisers: tuple[Denoiser, ...]
+    markers: Markers
+    starts_word: NDArray[np.bool_]  # [ids that text may have]
+    prefix_mean: float
+    longest: int  # text
+    seq_len: int
+
+    def apply(self, text: Longs, draws: Draws) -> Sample:
+        which, where = draws.uniform(2).tolist()
+        denoiser, markers = self._denoiser(which), self.markers
+        if denoiser.corruption is None:
+            cut = pivot(len(text), self.prefix_mean, where)
+            ids, labels = text[:cut], text[cut:]
+        else:
+            ids, labels = corrupt(text, self._spans(text, denoiser.corruption, draws), markers.sentinels)
+            labels = np.concatenate((labels, [markers.end]))
+        decoder_ids = np.concatenate(([markers.start], labels[:-1]))
+        sample = Sample(ids, {"labels": labels}, {"lm": len(labels)}, decoder_ids=decoder_ids)
+        if markers.modes:
+            sample.ids = np.concatenate(([markers.modes[denoiser.family]], ids))
+            sample.fields["denoiser"] = np.full(len(labels), denoiser.family, np.int64)
+            for family, name in enumerate(DENOISERS):
+                sample.counts[f"lm/{name}"] = len(labels) * (family == denoiser.family)
+        return sample
+
+    def _denoiser(self, chance: float) -> Denoiser:
+        for denoiser in self.denoisers:
+            chance -= denoiser.share
+            if chance < 0:
+                break
+        return denoiser
+
+    def _spans(self, text: Longs, corruption: Corruption, draws: Draws) -> list[tuple[int, int]]:
+        # The text may have been cut inside a word, so its first token always starts one.
+        inner = (self.starts_word[text[1:]].nonzero()[0] + 1) if corruption.whole_word else np.arange(1, len(text))
+        budget = corruption.budget(len(text), self.longest)
+        edges = [0, *inner.tolist(), len(text)]
+        return corruption.choose(edges, budget, len(self.markers.sentinels), self.seq_len - 1, draws)
+
+
+@dataclass(frozen=True)
+class DenoisingSource:
+    """The texts of one split of one shard."""
+
+    shard: Shard
+    texts: Chunks | Stretches
+    noise: Noise
+    short_seq_prob: float
+
+    @property
+    def size(self) -> int:
+        return len(self.texts)
+
+    def sample(self, pick: Pick, draws: Draws) -> Sample:
+        shorten, length, shift = draws.start(pick.sample_key).uniform(3).tolist()
+        whole, limit = self.texts[pick.slot], self.noise.longest
+        if shorten < self.short_seq_prob:
+            limit = _MIN_TEXT_TOKENS + int(length * (limit - _MIN_TEXT_TOKENS + 1))
+        start = whole.start + int(shift * (max(0, whole.stop - whole.start - limit) + 1))
+        text = read_ids(self.shard, start, min(whole.stop, start + limit), len(self.noise.starts_word))
+        return self.noise.apply(text, draws)
