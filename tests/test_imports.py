@@ -17,7 +17,7 @@ ORDER = [
     "config",
     "data parallel",
     "prepare model optim checkpoint",
-    "tasks",
+    "tasks convert",
     "engine",
     "tracking",
     "run",

@@ -22,13 +22,19 @@ def check(config: Config) -> None:
     """Raise `ConfigError` unless the settings agree with each other. Reads no file."""
     if not config.data.paths:
         raise ConfigError("data.paths is not set; make shards with `raymega prepare`, then give their prefix")
+    if config.model.init_from is None:  # otherwise the shape is known only once the source is open
+        check_model(config)
+    _check_optim(config.optim)
+    _check_notices(config.cluster)
+
+
+def check_model(config: Config) -> None:
+    """The part of `check` that depends on the model's shape."""
     model = Architecture.of(config, vocab_size=1)
     _check_model(model, config.data.seq_len)
     if model.num_decoder_layers and not isinstance(config.task, DenoisingTask):
         raise ConfigError(f"task {config.task.kind} has no decoder; remove model.num_decoder_layers")
     _check_layout(config, model)
-    _check_optim(config.optim)
-    _check_notices(config.cluster)
 
 
 def _check_model(model: Architecture, seq_len: int) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 from raymega.config.decode import encode, flatten
 from raymega.config.schema import RECIPE_SECTIONS, Config
 
-# Where the data lies is not part of the recipe; its fingerprint is.
-_PLACES = ("data.paths", "data.eval_paths", "data.tokenizer", "data.merges", "data.lowercase")
+# Where the data and the first weights lie is not part of the recipe; their fingerprint is.
+_PLACES = ("data.paths", "data.eval_paths", "data.format", "data.tokenizer", "data.merges", "data.lowercase", "model.init_from")
 _CHANGEABLE = ("optim.", "train.", "data.weights", "data.eval_paths", "model.dropout", "model.attention_")
 _FIXED = ("optim.kind", "train.seed")
 

@@ -1,7 +1,7 @@
 """One rank's model and optimizer, and the arithmetic of a step."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from raymega.data.batch import MicroBatch, Share
 from raymega.engine.job import Job
 from raymega.engine.kernels import choose_kernels, choose_micro_batch
 from raymega.engine.stopwatch import Stopwatch
+from raymega.errors import CheckpointError
 from raymega.keys import derive
 from raymega.model.flops import useful_flops
 from raymega.model.init import initialise
@@ -65,8 +66,13 @@ class Engine:
     def num_parameters(self) -> int:
         return sum(math.prod(shard.spec.shape) for shard in self.shards)
 
-    def initialise(self) -> None:
+    def initialise(self, tick: Callable[[], None] = lambda: None) -> None:
+        """Draw the first weights, and overwrite those that `model.init_from` has."""
         initialise(self.shards, self.seed)
+        if self.job.first_weights is not None:
+            self.job.first_weights.load(self.shards, tick)
+        elif self.job.config.model.init_from is not None:
+            raise CheckpointError(f"the checkpoints of {self.job.config.run.dir} have vanished; start the run again")
 
     def state(self) -> dict[str, Piece]:
         """Return live views of the weights and the optimizer's moments. Loading fills them in place."""

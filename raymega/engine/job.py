@@ -9,6 +9,7 @@ from raymega.config.architecture import Architecture, fill_model
 from raymega.config.check import check
 from raymega.config.locate import among_runs, run_folder
 from raymega.config.schema import Config
+from raymega.convert.start import FirstWeights, plan_start
 from raymega.data.sample import Dataset, Datasets
 from raymega.data.stream import Stream
 from raymega.engine.progress import Progress
@@ -25,6 +26,7 @@ class Job:
     model: Architecture
     data: Datasets
     steps: int
+    first_weights: FirstWeights | None = None  # None for random ones, and for a run that is past its start
 
     @property
     def last_step(self) -> int:
@@ -50,7 +52,7 @@ def plan_job(config: Config, task: Task | None = None) -> Job:
     check(config)
     config = _anchor_paths(config)
     task = task or task_of(config)
-    data = task.load(config)
+    config, data, first_weights = plan_start(config, task.load)
     config = replace(config, model=fill_model(config))
     train = config.train
     limits = [train.steps] if train.steps else []
@@ -58,7 +60,8 @@ def plan_job(config: Config, task: Task | None = None) -> Job:
         limits.append(math.ceil(train.epochs * data.train.size / train.global_batch))
     if not limits:
         config = replace(config, train=replace(train, steps=DEFAULT_STEPS))
-    return Job(config, task, Architecture.of(config, data.vocab_size), data, min(limits, default=DEFAULT_STEPS))
+    model = Architecture.of(config, data.vocab_size)
+    return Job(config, task, model, data, min(limits, default=DEFAULT_STEPS), first_weights)
 
 
 def _anchor_paths(config: Config) -> Config:

@@ -142,7 +142,7 @@ class Loop:
         damage: list[str | None] = [None] * self.world.size
         try:
             if self.start.checkpoint is None:
-                self.engine.initialise()
+                self.engine.initialise(lambda: self.link.send(Tick()))
             else:
                 folder = place(self.start.checkpoint)
                 read_pieces(folder, read_manifest(folder), self.engine.state(), lambda: self.link.send(Tick()))

@@ -36,6 +36,8 @@ class Comparison:
 def shrink(config: Config, run_dir: str, steps: int, overrides: Mapping[str, Any]) -> Job:
     """Keep the task, data, architecture, optimizer and layout; cut the width, depth, length and batch."""
     check(config)
+    if config.model.init_from is not None:  # its architecture and tokenizer carry over, but its weights cannot shrink
+        config = load_config(plan_job(config).config, {"model.init_from": None})
     model, layout = Architecture.of(config, vocab_size=1), config.layout
     kv_heads = layout.tensor * min(2, model.num_kv_heads // layout.tensor)
     heads = kv_heads * min(2, model.num_heads // model.num_kv_heads)

@@ -72,9 +72,7 @@ def reference(style, model):
         return hf.LlamaForCausalLM(hf.LlamaConfig(**shape, num_key_value_heads=2, rms_norm_eps=1e-5))
     if style == "bert":
         return hf.BertForPreTraining(hf.BertConfig(**shape))
-    theirs = hf.MegatronBertForPreTraining(hf.MegatronBertConfig(**shape, layer_norm_eps=1e-5, hidden_act="gelu_new"))
-    theirs.cls.predictions.transform.transform_act_fn = torch.nn.GELU()  # Megatron's head uses the exact form
-    return theirs
+    return hf.MegatronBertForPreTraining(hf.MegatronBertConfig(**shape, layer_norm_eps=1e-5, hidden_act="gelu_new"))
 
 
 def counterpart(style, name, tensors):

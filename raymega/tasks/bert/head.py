@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from raymega.config.architecture import Architecture
+from raymega.model.block import ACTIVATIONS
 from raymega.model.inputs import Inputs, Kernels
 from raymega.model.layers import VOCAB_MULTIPLE, Linear, Norm, Vocabulary
 from raymega.model.loss import token_losses
@@ -20,14 +21,20 @@ class BertHead(Head):
         super().__init__(model, tensor, kernels)
         hidden, std = model.hidden_size, model.init_std
         self.dense = Linear(hidden, hidden, tensor, std=std)
+        # Megatron's head is exact beside blocks that use the tanh form, which no model in transformers can express.
+        self.gelu = ACTIVATIONS["gelu_tanh" if model.activation == "gelu_tanh" else "gelu"]
         self.norm = Norm(model, tensor)
         self.words = None if model.tied_head else Vocabulary(model, tensor)
         self.bias = self.declare("bias", ParamSpec((model.vocab_size,), 0, VOCAB_MULTIPLE))
         self.pooler = Linear(hidden, hidden, tensor, std=std) if pairs else None
         self.sentence = Linear(hidden, 2, tensor, std=std) if pairs else None
 
+    def features(self, x: Tensor) -> Tensor:
+        """Return what the output matrix multiplies."""
+        return self.norm(self.gelu(self.dense(x)))
+
     def forward(self, x: Tensor, words: Vocabulary, inputs: Inputs, weights: Mapping[str, Tensor]) -> Scores:
-        features, labels = self.norm(F.gelu(self.dense(x))), inputs.fields["labels"]
+        features, labels = self.features(x), inputs.fields["labels"]
         objective, losses = token_losses(features, labels, self.words or words, self.bias, weights["lm"], self.kernels)
         if self.pooler is None or self.sentence is None:
             return Scores(objective, {"lm": losses.sum()})
