@@ -26,6 +26,7 @@ def check(config: Config) -> None:
         check_model(config)
     _check_optim(config.optim)
     _check_notices(config.cluster)
+    _check_format(config)
 
 
 def check_model(config: Config) -> None:
@@ -90,6 +91,12 @@ def _check_optim(optim: OptimConfig) -> None:
         raise ConfigError("optim.warmup_steps and optim.warmup_fraction are both set; set optim.warmup_fraction=null")
     if optim.loss_scale.minimum > optim.loss_scale.initial:
         raise ConfigError("optim.loss_scale.minimum is above optim.loss_scale.initial; lower the minimum")
+
+
+def _check_format(config: Config) -> None:
+    for key in ("format", "header_lines", "column", "separator", "quoting"):
+        if config.task.kind == "squad" and getattr(config.data, key) not in (None, "auto"):
+            raise ConfigError(f"data.{key} has no effect on SQuAD files, which are JSON; remove it")
 
 
 def _check_notices(cluster: ClusterConfig) -> None:

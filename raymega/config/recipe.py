@@ -8,7 +8,15 @@ from raymega.config.decode import encode, flatten
 from raymega.config.schema import RECIPE_SECTIONS, Config
 
 # Where the data and the first weights lie is not part of the recipe; their fingerprint is.
-_PLACES = ("data.paths", "data.eval_paths", "data.format", "data.tokenizer", "data.merges", "data.lowercase", "model.init_from")
+_PLACES = (
+    "data.paths",
+    "data.eval_paths",
+    "data.format",
+    "data.tokenizer",
+    "data.merges",
+    "data.lowercase",
+    "model.init_from",
+)
 _CHANGEABLE = ("optim.", "train.", "data.weights", "data.eval_paths", "model.dropout", "model.attention_")
 _FIXED = ("optim.kind", "train.seed")
 

@@ -15,6 +15,7 @@ Norm = Literal["layernorm", "rmsnorm"]
 NormPlacement = Literal["pre", "post"]
 Activation = Literal["gelu", "gelu_tanh", "relu", "swiglu", "geglu", "reglu"]
 Positions = Literal["learned", "rotary", "relative"]
+DataFormat = Literal["auto", "indexed", "text", "csv", "hdf5"]
 SpanLengths = Literal["geometric", "normal"]
 Recompute = Literal["none", "selective", "full"]
 
@@ -138,7 +139,12 @@ class ModelConfig:
 class DataConfig:
     """The corpus."""
 
-    paths: tuple[str, ...] = setting((), "Shard prefixes: each names a .bin and an .idx file. Required.")
+    paths: tuple[str, ...] = setting((), "Prefixes of .bin and .idx pairs, or files of another `format`. Required.")
+    format: DataFormat = setting("auto", "Megatron's shards, a record a line, or pre-masked; auto goes by the suffix.")
+    header_lines: int | None = setting(None, "For text and csv: first lines to skip (0; 1 for csv).", at_least=0)
+    column: int | str | None = setting(None, "For csv: the text's column, by name or counted from 0 (1).", at_least=0)
+    separator: str | None = setting(None, "For csv: the character between columns (a comma; a tab in a .tsv file).")
+    quoting: bool | None = setting(None, "For csv: a cell in double quotes may hold separators and newlines (true).")
     weights: tuple[float, ...] | None = setting(None, "Each path's share of samples (by size if null).", at_least=0)
     tokenizer: str | None = setting(
         None, "A Hugging Face name, a folder or a vocabulary file. Shards made by `raymega prepare` need none."
@@ -274,6 +280,7 @@ class RunConfig:
     stop_at_step: int | None = setting(None, "Save and stop after this step, leaving the schedule alone.", at_least=1)
     mlflow: bool = setting(True, "Mirror the run to MLflow.")
     experiment: str = setting("raymega", "The MLflow experiment.")
+    dllogger: str | None = setting(None, "Also log to this file in dllogger's format; relative to the run folder.")
 
 
 @dataclass(frozen=True, kw_only=True)

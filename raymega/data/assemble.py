@@ -30,7 +30,7 @@ MakePart = Callable[[Shard, range, Split], Part]
 def assemble(config: Config, corpus: Corpus, make_part: MakePart) -> Datasets:
     """Split each shard, have the task turn each split's documents into samples, and blend them."""
     data = config.data
-    _check_weights(data)
+    check_weights(data)
     notes = list(corpus.notes)
     shares = parse_split(data.split)
     if corpus.eval_shards:
@@ -57,7 +57,7 @@ def assemble(config: Config, corpus: Corpus, make_part: MakePart) -> Datasets:
     return Datasets(train, valid, test, corpus.vocab_size, corpus.tokenizer, corpus.fingerprint, tuple(notes))
 
 
-def _check_weights(data: DataConfig) -> None:
+def check_weights(data: DataConfig) -> None:
     if data.weights is None:
         return
     if len(data.weights) != len(data.paths):

@@ -5,9 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from raymega.config.schema import Config, DataConfig
+from raymega.config.schema import Config, DataConfig, DataFormat
+from raymega.data.files import formats
 from raymega.data.indexed import Shard
+from raymega.data.records import Records
 from raymega.data.split import token_range
+from raymega.data.text_shard import TextShard, pack
 from raymega.data.tokenizer import Role, Tokenizer, load_tokenizer, recorded_tokenizer
 from raymega.errors import ConfigError, DataError
 
@@ -36,24 +39,27 @@ def open_corpus(config: Config, *, tokenizer_needed_by: str | None = None) -> Co
     data = config.data
     if not data.paths:
         raise ConfigError("data.paths is empty; give the prefix of a .bin and .idx pair, as `raymega prepare` writes")
-    shards = {f"data.paths[{number}]": Shard(path) for number, path in enumerate(data.paths)}
-    eval_shards = {f"data.eval_paths[{number}]": Shard(path) for number, path in enumerate(data.eval_paths or ())}
+    kinds = formats(data)
+    opened = {path: Shard(path) for path, kind in kinds.items() if kind == "indexed"}
+    recorded = {shard: recorded_tokenizer(shard.prefix) for shard in opened.values()}
+    tokenizer = agreed_tokenizer(data, [(shard, found) for shard, found in recorded.items() if found is not None])
+    opened |= _text_shards({path: kind for path, kind in kinds.items() if kind != "indexed"}, data, tokenizer)
+    shards = {f"data.paths[{number}]": opened[path] for number, path in enumerate(data.paths)}
+    eval_shards = {f"data.eval_paths[{number}]": opened[path] for number, path in enumerate(data.eval_paths or ())}
     every = shards | eval_shards
-    recorded = {key: recorded_tokenizer(shard.prefix) for key, shard in every.items()}
-    tokenizer = _agreed_tokenizer(data, [(every[key], found) for key, found in recorded.items() if found is not None])
     if tokenizer is None and tokenizer_needed_by:
         raise ConfigError(
             f"{tokenizer_needed_by} needs the tokenizer's special tokens, and {data.paths[0]} records no tokenizer; "
             "set data.tokenizer to the one that made it"
         )
-    num_ids, vocab_size = _vocabulary(config.model.vocab_size, tokenizer, shards["data.paths[0]"])
+    num_ids, vocab_size = vocabulary_sizes(config.model.vocab_size, tokenizer, shards["data.paths[0]"].prefix)
     for shard in every.values():
         _scan_ids(shard, num_ids)
     fingerprint = {key: shard.fingerprint() for key, shard in every.items()}
     notes: tuple[str, ...] = ()
     if tokenizer is not None:
         fingerprint["tokenizer"] = tokenizer.fingerprint
-        notes = tuple(_preview(every[key], tokenizer) for key, found in recorded.items() if found is None)
+        notes = tuple(_preview(shard, tokenizer) for shard, found in recorded.items() if found is None)
     return Corpus(
         tuple(shards.values()), tuple(eval_shards.values()), tokenizer, num_ids, vocab_size, fingerprint, notes
     )
@@ -95,7 +101,21 @@ def _scan_ids(shard: Shard, num_ids: int) -> None:
         read_ids(shard, start, start + _STRETCH_TOKENS, num_ids)
 
 
-def _agreed_tokenizer(data: DataConfig, recorded: list[tuple[Shard, Tokenizer]]) -> Tokenizer | None:
+def _text_shards(kinds: dict[str, DataFormat], data: DataConfig, tokenizer: Tokenizer | None) -> dict[str, Shard]:
+    for path, kind in kinds.items():
+        if kind == "hdf5":
+            raise ConfigError(f"{path} is HDF5, which holds BERT's samples; set task.kind=bert, or give other data")
+    records = {path: Records.of(path, kind, data) for path, kind in kinds.items()}
+    if not records:
+        return {}
+    if tokenizer is None:
+        raise ConfigError(f"{next(iter(kinds))} is raw text; set data.tokenizer, or run `raymega prepare` on it first")
+    packed = pack(tokenizer)
+    return {path: TextShard(each, packed) for path, each in records.items()}
+
+
+def agreed_tokenizer(data: DataConfig, recorded: list[tuple[Shard, Tokenizer]]) -> Tokenizer | None:
+    """Return the tokenizer that the config names or the shards record, unless they disagree."""
     for shard, tokenizer in recorded[1:]:
         if tokenizer.fingerprint != recorded[0][1].fingerprint:
             raise DataError(
@@ -116,12 +136,12 @@ def _agreed_tokenizer(data: DataConfig, recorded: list[tuple[Shard, Tokenizer]])
     return named
 
 
-def _vocabulary(asked: int | None, tokenizer: Tokenizer | None, first: Shard) -> tuple[int, int]:
+def vocabulary_sizes(asked: int | None, tokenizer: Tokenizer | None, first: str) -> tuple[int, int]:
     """Return how many ids the text may use, and how many rows the model has."""
     if tokenizer is None:
         if asked is None:
             raise ConfigError(
-                f"{first.prefix} records no tokenizer; set data.tokenizer to the one that made it, or model.vocab_size"
+                f"{first} records no tokenizer; set data.tokenizer to the one that made it, or model.vocab_size"
             )
         return asked, asked
     if asked is not None and asked < tokenizer.vocab_size:

@@ -9,12 +9,14 @@ from raymega.config.schema import BertTask, Config
 from raymega.data.assemble import Part, assemble
 from raymega.data.chunks import Chunks
 from raymega.data.corpus import closing_token, open_corpus, read_ids, special_id
+from raymega.data.files import formats
 from raymega.data.indexed import Shard
 from raymega.data.sample import Datasets, Sample, Split
 from raymega.data.stream import Pick
 from raymega.data.tokenizer import Role
 from raymega.errors import ConfigError
 from raymega.keys import Draws
+from raymega.tasks.bert import premasked
 from raymega.tasks.bert.masking import Masker
 from raymega.tasks.bert.segments import fit_pair, halves, stranger, trim
 
@@ -31,6 +33,10 @@ def load(config: Config) -> Datasets:
     assert isinstance(task, BertTask)
     if seq_len < MIN_SEQ_LEN:
         raise ConfigError(f"data.seq_len={seq_len} leaves BERT too little room for text; use {MIN_SEQ_LEN} or more")
+    if "hdf5" in (kinds := set(formats(config.data).values())):
+        if len(kinds) > 1:
+            raise ConfigError("HDF5 shards cannot be mixed with other data; give data.paths and eval_paths one format")
+        return premasked.load(config)
     corpus = open_corpus(config, tokenizer_needed_by="task.kind=bert")
     tokenizer = corpus.tokenizer
     assert tokenizer is not None

@@ -1,0 +1,93 @@
+"""A text or CSV file read as a shard. Each node tokenizes it once, into its own cache."""
+
+import fcntl
+import hashlib
+import pickle
+import shutil
+import zlib
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from raymega.data.cache import cache_folder
+from raymega.data.indexed import Shard
+from raymega.data.records import Records
+from raymega.data.shard_writer import ShardWriter
+from raymega.data.tokenizer import Tokenizer
+from raymega.errors import DataError
+
+_VERSION = 1  # of what the cache holds
+_BATCH_RECORDS = 256
+
+
+def pack(tokenizer: Tokenizer) -> bytes:
+    """Other nodes may not see the tokenizer's files, so it travels along: small, and unopened until needed."""
+    return zlib.compress(pickle.dumps(tokenizer), 3)
+
+
+class TextShard(Shard):
+    """Each record is a document of one sentence, closed by the end-of-document token if there is one."""
+
+    def __init__(self, records: Records, tokenizer: bytes, key: str | None = None, digest: str | None = None) -> None:
+        """`key` and `digest` are those of the process that opened the file first."""
+        key = key or _key(records, tokenizer)
+        folder = cache_folder() / f"text-{key}"
+        built = not _is_whole(folder) and _build(records, tokenizer, folder)
+        super().__init__(str(folder / "shard"))
+        self.prefix = records.file.name
+        if digest and built and self.fingerprint() != digest:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise records.file.changed()
+        self._arguments = records, tokenizer, key, digest or self.fingerprint()
+
+    def __reduce__(self) -> Any:
+        return TextShard, self._arguments
+
+
+def _key(records: Records, tokenizer: bytes) -> str:
+    status = records.file.local().stat()
+    identity = _VERSION, records, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
+    return hashlib.sha256(repr(identity).encode() + tokenizer).hexdigest()[:32]
+
+
+def _is_whole(folder: Path) -> bool:
+    return all((folder / f"shard.{suffix}").is_file() for suffix in ("bin", "idx"))
+
+
+def _build(records: Records, tokenizer: bytes, folder: Path) -> bool:
+    """Return whether it was this process that did the work."""
+    draft = folder.with_suffix(".partial")
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with folder.with_suffix(".lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if _is_whole(folder):
+                return False
+            for leftover in (draft, folder):
+                shutil.rmtree(leftover, ignore_errors=True)
+            try:
+                draft.mkdir()
+                _tokenize(records, pickle.loads(zlib.decompress(tokenizer)), str(draft / "shard"))
+                draft.rename(folder)
+            finally:
+                shutil.rmtree(draft, ignore_errors=True)
+    except OSError as error:
+        raise DataError(
+            f"the tokens of {records.file.name} cannot be cached in {folder.parent}: {error}; "
+            "free some space, or set RAYMEGA_CACHE to a folder on another disk"
+        ) from None
+    return True
+
+
+def _tokenize(records: Records, tokenizer: Tokenizer, prefix: str) -> None:
+    eod, texts = tokenizer.special("eod"), iter(records)
+    closing = [] if eod is None else [eod]
+    with ShardWriter(prefix, tokenizer.vocab_size) as writer:
+        while batch := list(islice(texts, _BATCH_RECORDS)):
+            documents = [ids + closing for ids in tokenizer.encode_batch(batch) if ids]
+            sizes = np.array([len(ids) for ids in documents], np.int64)
+            writer.add(np.fromiter(chain.from_iterable(documents), np.int64), sizes, np.ones_like(sizes))
+        if not writer.num_documents:
+            raise DataError(f"{records.file.name} holds no text; check the file, and data.header_lines")
