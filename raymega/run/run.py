@@ -21,6 +21,7 @@ from raymega.run.record import METRICS, Recorder
 from raymega.run.resume import Origin, find_origin
 from raymega.storage import place
 from raymega.tracking.console import ConsoleReporter
+from raymega.tracking.dllogger import DlloggerReporter
 from raymega.tracking.journal import read_records
 from raymega.tracking.mlflow import MlflowReporter, tracking_uri
 from raymega.tracking.reporter import Reporter, Status
@@ -195,7 +196,7 @@ def open_run(
         except OSError as error:
             raise CheckpointError(f"run.dir={folder} cannot be used: {error}") from None
         run.recorder.reporters += [] if quiet else [ConsoleReporter(job.steps, job.config.run.log_every)]
-        run.recorder.reporters += [*reporters, *_mlflow(run, parent)]
+        run.recorder.reporters += [*reporters, *_mlflow(run, parent), *_dllogger(run, lock)]
         for note in job.data.notes:
             run.recorder.event("data", note)
         status: Status = "failed"
@@ -210,6 +211,22 @@ def open_run(
             raise
         finally:
             run.recorder.close(status)
+
+
+def _dllogger(run: Run, lock: RunLock) -> list[Reporter]:
+    name = run.job.config.run.dllogger
+    if not name:
+        return []
+    return [
+        DlloggerReporter(
+            file=place(name) if name.startswith(("/", "~")) or "://" in name else run.dir / name,
+            params=run.recipe,
+            epoch_size=run.job.data.train.size,
+            history=run.recorder.history,
+            warn=lambda message: run.recorder.warn("dllogger", message),
+            owned=lock.held,
+        )
+    ]
 
 
 def _mlflow(run: Run, parent: Parent | None) -> list[Reporter]:

@@ -18,12 +18,12 @@ _UPLOAD_SECONDS = 10.0
 _CLOSE_SECONDS = 30.0
 
 
-def read_records(file: Place) -> Iterator[Record]:
+def read_records(file: Place, prefix: bytes = b"") -> Iterator[Record]:
     """Yield the lines that are whole. A crash can tear the last one."""
     with contextlib.suppress(FileNotFoundError), file.reader() as reader:
         for line in reader if file.local else reader.read().splitlines(keepends=True):
             with contextlib.suppress(ValueError):
-                if line.endswith(b"\n") and isinstance(record := json.loads(line), dict):
+                if line.endswith(b"\n") and isinstance(record := json.loads(line.removeprefix(prefix)), dict):
                     yield record
 
 
@@ -31,10 +31,11 @@ class Journal:
     """Objects cannot be appended to, so there the lines go to a temporary file that is uploaded now and then.
 
     `owned` is asked before each upload, which would otherwise replace the file of a driver that has taken over.
+    Each line starts with `prefix`.
     """
 
-    def __init__(self, file: Place, owned: Callable[[], bool] = lambda: True) -> None:
-        self._owned = owned
+    def __init__(self, file: Place, owned: Callable[[], bool] = lambda: True, prefix: bytes = b"") -> None:
+        self._owned, self._prefix = owned, prefix
         self._file, self._lock, self._closed = file, threading.Lock(), threading.Event()
         self._unwritten = b""
         self._uploaded = True
@@ -42,22 +43,22 @@ class Journal:
             self._local = file
         else:
             self._local = LocalPlace(Path(tempfile.mkdtemp(prefix="raymega-")) / file.name)
-        self.replace(read_records(file))
+        self.replace(read_records(file, prefix))
         if not file.local:
             threading.Thread(target=self._upload_now_and_then, name="raymega-journal", daemon=True).start()
 
     def records(self) -> Iterator[Record]:
-        return read_records(self._local)
+        return read_records(self._local, self._prefix)
 
     def append(self, record: Record) -> None:
         """A line that a full disk refuses is kept for the next call."""
-        self._unwritten += _line(record)
+        self._unwritten += self._prefix + _line(record)
         with contextlib.suppress(OSError):
             self._write()
 
     def replace(self, records: Iterable[Record]) -> None:
         self._write()
-        self._local.write(b"".join(map(_line, records)))
+        self._local.write(b"".join(self._prefix + _line(record) for record in records))
         self._uploaded = False
 
     def sync(self) -> None:
