@@ -9,6 +9,8 @@ from raymega.data.sample import Datasets, Sample
 from raymega.tasks.task import task_of
 
 BERT_LENGTHS = (128, 128, 97, 128, 64, 128, 113, 81, 128, 43, 128, 105, 72, 128, 90, 77)
+# 512 tokens after UL2's denoisers: the encoder's length, the decoder's, and which denoiser.
+UL2_SHAPES = ((462, 104, 0), (385, 129, 1), (342, 342, 2), (438, 80, 2))
 SMALL = {"num_layers": 4, "hidden_size": 512, "num_heads": 8, "ffn_size": 2048}
 WORKLOADS = {
     "bert": {
@@ -16,6 +18,12 @@ WORKLOADS = {
         "model": {**SMALL, "style": "bert", "vocab_size": 30522, "max_positions": 512},
         "data": {"seq_len": 128},
         "train": {"global_batch": 16},
+    },
+    "t5": {
+        "task": {"kind": "ul2"},
+        "model": {**SMALL, "style": "t5", "num_layers": 3, "vocab_size": 32128},
+        "data": {"seq_len": 512},
+        "train": {"global_batch": 4},
     },
     "gpt": {
         "task": {"kind": "gpt"},
@@ -58,6 +66,13 @@ class RandomData:
     def gpt(self, index, rng):
         ids = rng.integers(1000, self.vocab_size, self.seq_len + 1)
         return Sample(ids[:-1], {"labels": ids[1:]}, {"lm": self.seq_len})
+
+    def ul2(self, index, rng):
+        source, target, denoiser = UL2_SHAPES[index % len(UL2_SHAPES)]
+        ids, labels = rng.integers(1000, self.vocab_size, source), rng.integers(1000, self.vocab_size, target)
+        counts = {"lm": target} | {f"lm/{name}": target * (n == denoiser) for n, name in enumerate("rsx")}
+        fields = {"labels": labels, "denoiser": np.full(target, denoiser)}
+        return Sample(ids, fields, counts, decoder_ids=np.r_[0, labels[:-1]])
 
     def bert(self, index, rng):
         length = BERT_LENGTHS[index % len(BERT_LENGTHS)]

@@ -83,6 +83,7 @@ def _trial(config: Config, overrides: dict[str, Any]) -> Config:
     )
     model, memory = Architecture.of(trial, VOCAB_SIZE), psutil.virtual_memory().available
     layer = model.hidden_size * (4 * model.hidden_size + (3 if model.gated else 2) * model.ffn_size)
+    layer += (layer + 4 * model.hidden_size**2) * bool(model.num_decoder_layers)
     needed = _BYTES_PER_PARAMETER * layer * model.num_layers
     if needed > 0.6 * memory and "model.num_layers" not in overrides:
         layers = 2 if 2 * needed / model.num_layers < 0.6 * memory else 1  # the same each time, so that a rerun resumes

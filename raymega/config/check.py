@@ -4,8 +4,11 @@ import math
 import re
 
 from raymega.config.architecture import Architecture
+from raymega.config.decode import encode, flatten
 from raymega.config.schema import ClusterConfig, Config, DenoisingTask, OptimConfig
 from raymega.errors import ConfigError
+
+UNFILLED = "???"  # starts a path that an importer could not work out
 
 # Settings of the optimizer that mean something only where another has one of these values.
 _ONLY_WITH = {
@@ -20,6 +23,16 @@ _ONLY_WITH = {
 
 def check(config: Config) -> None:
     """Raise `ConfigError` unless the settings agree with each other. Reads no file."""
+    if config.unsupported:
+        raise ConfigError(
+            f"the imported script asks for what raymega lacks: {'; '.join(config.unsupported)}. "
+            "To train without that, delete `unsupported` from the config, or add unsupported=[]"
+        )
+    for key, value in flatten(encode(config)).items():
+        if any(str(item).startswith(UNFILLED) for item in (value if isinstance(value, list) else [value])):
+            raise ConfigError(f"{key} is still to be filled in ({value}); edit the config, or add {key}=...")
+    if config.train.steps == 0:
+        raise ConfigError("train.steps is 0, so nothing would be trained; set it")
     if not config.data.paths:
         raise ConfigError("data.paths is not set; make shards with `raymega prepare`, then give their prefix")
     if config.model.init_from is None:  # otherwise the shape is known only once the source is open

@@ -95,7 +95,8 @@ def describe(hint: Any) -> str:
     if origin in (Union, types.UnionType):
         return ", or ".join(map(describe, args))
     if origin is tuple:
-        return f"a list (each {describe(args[0])})" if args[-1] is ... else f"a pair (each {describe(args[0])})"
+        kind = "a list" if args[-1] is ... else "a pair" if len(args) == 2 else f"a list of {len(args)}"
+        return f"{kind} (each {describe(args[0])})"
     return _NAMES.get(hint, "a mapping")
 
 

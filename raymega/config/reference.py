@@ -26,7 +26,7 @@ def reference() -> str:
     for owner, entries in groupby(_in_sections(), key=lambda entry: entry[1]):
         rows = list(entries)
         kind = f" ({describe(hints(owner)['kind'])})" if rows[0][0] == "task.kind" else ""
-        parts.append(f"## {rows[0][0].rpartition('.')[0]}{kind}\n\n{inspect.getdoc(owner)}\n")
+        parts.append(f"## {rows[0][0].rpartition('.')[0] or 'At the top'}{kind}\n\n{inspect.getdoc(owner)}\n")
         table = ["| Key | Default | Takes | Meaning |", "|---|---|---|---|"]
         defaults = flatten(encode(owner()))
         for key, _, name, doc in rows:

@@ -180,7 +180,9 @@ class OptimConfig:
         "linear", "Shape of the rate after warm-up."
     )
     warmup_steps: float = setting(20, "Length of the linear warm-up; it may be fractional.", at_least=0)
-    warmup_fraction: float | None = setting(None, "The warm-up as a share of decay_steps, instead.", at_least=0, below=1)
+    warmup_fraction: float | None = setting(
+        None, "The warm-up as a share of decay_steps, instead.", at_least=0, below=1
+    )
     hold_steps: float = setting(0, "Steps at the peak rate between the warm-up and the decay.", at_least=0)
     power: float = setting(1.0, "For polynomial: the exponent.", above=0)
     step_offset: int = setting(0, "Step k takes the schedule's value at k - 1 + this.", at_least=0, at_most=1)
@@ -198,7 +200,7 @@ class OptimConfig:
     clip_grad: float = setting(1.0, "Limit on the global gradient norm; 0 for none.", at_least=0)
     loss_scale: LossScaleConfig = field(default_factory=LossScaleConfig)
 
-    def warmup_length(self, total_steps: int) -> float:
+    def warmup_length(self, total_steps: float) -> float:
         if self.warmup_fraction is None:
             return self.warmup_steps
         return self.warmup_fraction * (self.decay_steps or total_steps)
@@ -221,9 +223,15 @@ class GuardConfig:
 class TrainConfig:
     """The length and arithmetic of the run."""
 
-    steps: int | None = setting(None, "Optimizer steps (200, unless epochs is set).", at_least=1)
-    epochs: float | None = setting(None, "Passes over the data. With steps as well, the shorter holds.", above=0)
+    steps: int | None = setting(None, "Optimizer steps (200, unless samples or epochs is set).", at_least=0)
+    samples: int | None = setting(None, "Samples to train on, in whole steps.", at_least=1)
+    epochs: float | None = setting(None, "Passes over the data. Of the three lengths, the shortest holds.", above=0)
     global_batch: int = setting(32, "Samples in a step, on any number of workers.", at_least=1, at_most=2**24)
+    rampup: tuple[int, int, int] | None = setting(
+        None,
+        "[first batch, increment, samples to reach global_batch]. The schedule then counts full batches of samples.",
+        at_least=1,
+    )
     precision: Precision = setting("fp32", "Type of the activations. Weights are kept in fp32 (fp64 for fp64).")
     seed: int = setting(1234, "Fixes the weights, the data order, the masks and dropout.")
     skip_steps: tuple[int, ...] = setting((), "Steps whose batches are scored but not learned from.", at_least=1)
@@ -235,7 +243,15 @@ class LayoutConfig:
     """How a step is spread over workers."""
 
     tensor: int = setting(1, "Workers that share each layer.", at_least=1)
-    pipeline: int = setting(1, "Pipeline stages. Only 1 is supported.", at_least=1, at_most=1)
+    pipeline: int = setting(1, "Workers that divide the layers between them.", at_least=1)
+    interleave: int = setting(1, "Stages on each worker of a pipeline; more shrink its idle time.", at_least=1)
+    sequence_parallel: bool = setting(False, "Divide the tokens between layers over the tensor group, to save memory.")
+    zero: int = setting(
+        1, "Shard over replicas: 0 nothing, 1 the state, 2 gradients too, 3 weights too.", at_least=0, at_most=3
+    )
+    shard_size: int | None = setting(
+        None, "Shard within groups of up to this many replicas, such as a node's.", at_least=1
+    )
     micro_batch: int | Literal["auto"] = setting("auto", "Most samples that a worker holds at once.", at_least=1)
     recompute: Recompute = setting("none", "Redo attention (selective) or whole blocks (full) to save memory.")
     compile: bool | Literal["auto"] = setting("auto", "Compile each block; auto does so on a GPU.")
@@ -278,6 +294,7 @@ class RunConfig:
     eval_samples: int = setting(256, "Most validation samples to score: always the same ones.", at_least=1)
     log_every: int = setting(10, "Steps between progress lines when the output is not a terminal.", at_least=1)
     stop_at_step: int | None = setting(None, "Save and stop after this step, leaving the schedule alone.", at_least=1)
+    stop_after_minutes: float | None = setting(None, "Save and stop once this command has run so long.", above=0)
     mlflow: bool = setting(True, "Mirror the run to MLflow.")
     experiment: str = setting("raymega", "The MLflow experiment.")
     dllogger: str | None = setting(None, "Also log to this file in dllogger's format; relative to the run folder.")
@@ -315,3 +332,6 @@ class Config:
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
     run: RunConfig = field(default_factory=RunConfig)
     sweep: SweepConfig = field(default_factory=SweepConfig)
+    unsupported: tuple[str, ...] = setting(
+        (), "What an imported script asks for and raymega lacks. Delete it to train."
+    )

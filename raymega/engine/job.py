@@ -1,11 +1,12 @@
 """A config made ready to run: checked, with its defaults filled in and its data opened. Imports no torch."""
 
-import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from raymega.config.architecture import Architecture, fill_model
+from raymega.config.batches import batch_size, samples_within, steps_within
 from raymega.config.check import check
 from raymega.config.locate import among_runs, run_folder
 from raymega.config.schema import Config
@@ -13,6 +14,8 @@ from raymega.convert.start import FirstWeights, plan_start
 from raymega.data.sample import Dataset, Datasets
 from raymega.data.stream import Stream
 from raymega.engine.progress import Progress
+from raymega.errors import ConfigError
+from raymega.optim.schedule import learning_rate
 from raymega.storage import place
 from raymega.tasks.task import Task, task_of
 
@@ -35,9 +38,19 @@ class Job:
 
     def batches(self, step: int, samples: int) -> Iterator[tuple[int, range]]:
         """Yield each step after `step`, by which `samples` were consumed, with the positions of its samples."""
-        size = self.config.train.global_batch
-        for done in range(self.last_step - step):
-            yield step + done + 1, range(samples + done * size, samples + (done + 1) * size)
+        for number in range(step + 1, self.last_step + 1):
+            yield number, range(samples, samples := samples + batch_size(self.config.train, samples))
+
+    def learning_rate(self, progress: Progress) -> float:
+        """Return the rate of the next step. During a ramp-up, a small batch advances the schedule by less."""
+        train = self.config.train
+        if train.rampup is None:
+            return learning_rate(self.config.optim, progress.step, self.steps)
+        return learning_rate(self.config.optim, progress.samples / train.global_batch, self._full_batches)
+
+    @cached_property
+    def _full_batches(self) -> float:
+        return samples_within(self.config.train, self.steps) / self.config.train.global_batch
 
     def training_data(self, progress: Progress) -> Dataset:
         train = self.data.train
@@ -57,7 +70,14 @@ def plan_job(config: Config, task: Task | None = None) -> Job:
     train = config.train
     limits = [train.steps] if train.steps else []
     if train.epochs is not None:
-        limits.append(math.ceil(train.epochs * data.train.size / train.global_batch))
+        steps, taken = steps_within(train, wanted := train.epochs * data.train.size)
+        limits.append(steps + (taken < wanted))
+    if train.samples is not None:
+        limits.append(steps_within(train, train.samples)[0])
+    if 0 in limits:
+        raise ConfigError(
+            f"train.samples={train.samples} is less than one batch, so nothing would be trained; raise it"
+        )
     if not limits:
         config = replace(config, train=replace(train, steps=DEFAULT_STEPS))
     model = Architecture.of(config, data.vocab_size)

@@ -22,7 +22,6 @@ from raymega.engine.saver import Saver
 from raymega.engine.stragglers import Stragglers
 from raymega.errors import DamagedCheckpoint
 from raymega.optim.scaling import LossScale
-from raymega.optim.schedule import learning_rate
 from raymega.parallel.mesh import Mesh
 from raymega.storage import place
 
@@ -40,6 +39,7 @@ class Loop:
         scale = start.progress.loss_scale or LossScale.initial(config.optim.loss_scale)
         self.progress = replace(start.progress, loss_scale=scale if config.train.precision == "fp16" else None)
         self._saved_at = time.monotonic()
+        self._deadline = time.monotonic() + start.seconds_left
         self._busy_seconds = 0.0
 
     def run(self, feed: Feed) -> Ended:
@@ -61,20 +61,20 @@ class Loop:
         if self.job.steps == 0:
             self._evaluate()
         while (step := self.progress.step + 1) <= self.job.last_step:
-            verdict, pause, overdue = self._step(data)
+            verdict, (pause, overdue, late) = self._step(data)
             if verdict.leave_out:
                 return Ended("rollback", step, verdict.note, verdict.leave_out)
             if step == self.job.steps or step in run.eval_at or _due(step, run.eval_every):
                 self._evaluate()
-            last = step == self.job.last_step
+            last = step == self.job.last_step or late
             if last or pause or overdue or _due(step, run.checkpoint_every):
                 self._save(last or pause)
-            if pause and not last:
-                return Ended("paused", step)
+            if last or pause:
+                return Ended("done" if last else "paused", step)
         return Ended("done", self.progress.step)
 
-    def _step(self, data: Iterator[StepData]) -> tuple[Verdict, bool, bool]:
-        """Return the guard's verdict, whether to pause, and whether the clock calls for a checkpoint."""
+    def _step(self, data: Iterator[StepData]) -> tuple[Verdict, list[bool]]:
+        """Return the guard's verdict, and whether to pause, to save by the clock, and to stop by the clock."""
         began, before = time.perf_counter(), self.progress
         item = next(data)
         data_seconds = time.perf_counter() - began
@@ -83,24 +83,23 @@ class Loop:
         measured = self.engine.backward(item.batches, scale, self._signals())
         verdict = self.guard.judge(before, len(item.samples), measured.loss, measured.grad_norm)
         self.progress = verdict.progress
-        lr = learning_rate(self.job.config.optim, before.step, self.job.steps)
+        lr = self.job.learning_rate(before)
         if verdict.apply:
             self.engine.update(lr, self.progress.updates, measured.grad_norm, scale)
         self._busy_seconds = data_seconds + self.engine.stopwatch.take()["forward"]
         details = {"data_seconds": data_seconds, "streamed": int(item.streamed), "skipped": int(not verdict.apply)}
         details |= {"loss_scale": scale} if before.loss_scale else {}
         self._tell(Metrics(self._record(measured, lr, time.perf_counter() - began) | details))
-        pause, overdue, *busy = measured.shared
-        self._remark(verdict, item, busy)
+        self._remark(verdict, item, measured.shared[3:])
         self.link.send(Tick())
-        return verdict, pause > 0, overdue > 0
+        return verdict, [votes > 0 for votes in measured.shared[:3]]
 
     def _signals(self) -> list[float]:
         """What only this rank knows. It rides on the step's last reduction, so that all ranks act on it together."""
         minutes = self.job.config.run.checkpoint_minutes
         overdue = minutes is not None and time.monotonic() - self._saved_at > 60 * minutes
         busy = [self._busy_seconds * (rank == self.world.rank) for rank in range(self.world.size)]
-        return [self.link.pause_requested(), overdue, *busy]
+        return [self.link.pause_requested(), overdue, time.monotonic() > self._deadline, *busy]
 
     def _record(self, measured: Measured, lr: float, seconds: float) -> dict[str, Any]:
         return {

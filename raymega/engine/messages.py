@@ -17,6 +17,7 @@ class Start:
     checkpoint: str | None = None  # None starts from fresh weights
     save_first: bool = False  # a branch copies its origin, so that it no longer depends on it
     rollbacks: tuple[tuple[int, int], ...] = ()  # first and last step of each stretch whose updates are left out
+    seconds_left: float = math.inf  # until run.stop_after_minutes
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ _SHAPES = {
 }
 
 
-def learning_rate(optim: OptimConfig, steps_done: float, total_steps: int) -> float:
+def learning_rate(optim: OptimConfig, steps_done: float, total_steps: float) -> float:
     """Return the rate of the step that follows `steps_done` others."""
     peak, floor, warmup = optim.lr, min(optim.min_lr, optim.lr), optim.warmup_length(total_steps)
     end, steps_done = optim.decay_steps or total_steps, steps_done + optim.step_offset

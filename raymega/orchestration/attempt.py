@@ -154,7 +154,7 @@ class Attempt:
 
     def _where(self, name: str) -> dict[str, Any]:
         host = self.crew.hosts[name]
-        return {"address": host.address, "node": host.node, "pid": self._pids.get(name)}
+        return {"address": host.address, "node": host.node, "pid": self._pids.get(name), "worker_pid": host.pid}
 
     def _who(self, name: str) -> str:
         return (

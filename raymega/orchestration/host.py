@@ -40,7 +40,7 @@ class _Host:
     def __init__(self, name: str, mailbox: Mailbox, job: bytes, sharded: bool) -> None:
         self.name, self.mailbox, self.pickled_job = name, mailbox, job
         # FSDP imports the compiler at its first step, which would otherwise be paid at every restart.
-        self.nursery = Nursery(["torch.distributed.fsdp", "torch._dynamo"] if sharded else [])
+        self.nursery = Nursery(name.partition("/")[0], ["torch.distributed.fsdp", "torch._dynamo"] if sharded else [])
         self.address = ray.util.get_node_ip_address()
         self.outbox: queue.SimpleQueue[Letter] = queue.SimpleQueue()
         self.token = ""  # of the last start
@@ -50,7 +50,12 @@ class _Host:
     def serve(self) -> None:
         _spawn(self._post)
         problem = self._open_job() or self.nursery.ready()
-        self._say("", orders.Hello(ray.get_runtime_context().get_node_id(), self.address, available_cores(), problem))
+        self._say(
+            "",
+            orders.Hello(
+                ray.get_runtime_context().get_node_id(), self.address, available_cores(), os.getpid(), problem
+            ),
+        )
         if not problem and self.job.config.cluster.preemption_notices != "none":
             _spawn(self._watch)
         while True:

@@ -5,9 +5,13 @@ way out of a broken collective, on gloo or on NCCL. The nursery itself never tou
 """
 
 import contextlib
+import fcntl
+import gc
 import importlib
 import os
+import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -15,6 +19,8 @@ import time
 from collections.abc import Sequence
 from multiprocessing import Pipe, reduction
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any
 
 _OUTPUT_BYTES = 4000
 
@@ -55,13 +61,15 @@ class Child:
 
 
 class Nursery:
-    def __init__(self, preload: Sequence[str]) -> None:
-        self._connection, theirs = Pipe()
-        # No thread pool may exist at the fork. Each rank sets its own thread count afterwards.
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
-        command = [sys.executable, "-m", __name__, str(theirs.fileno()), *preload]
-        self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()], env=environment, start_new_session=True)
-        theirs.close()
+    """One host's nursery. Hosts on a machine that give the same `name` share the imports, and the memory for them."""
+
+    def __init__(self, name: str, preload: Sequence[str]) -> None:
+        folder = Path("/tmp", f"raymega-{name}")  # a socket's path must be short
+        try:
+            self._connection = _connect(folder, preload)
+        except OSError:  # the one that was there has just ended
+            self._connection = _connect(Path(tempfile.mkdtemp(prefix="raymega-", dir="/tmp")), preload)
+        self._connection.send((dict(os.environ), os.getcwd()))
 
     def ready(self) -> str | None:
         """Wait for the imports, and return what went wrong with them."""
@@ -72,15 +80,58 @@ class Nursery:
         return Child(self._connection)
 
 
-def _serve(host: Connection, preload: Sequence[str]) -> None:
+def _connect(folder: Path, preload: Sequence[str]) -> Connection:
+    """Connect to the process that does the imports, starting it if this host is the first to ask."""
+    folder.mkdir(0o700, exist_ok=True)
+    if (info := folder.lstat()).st_uid != os.getuid() or info.st_mode & 0o077:
+        raise PermissionError(f"{folder} is not private")
+    address = str(folder / "socket")
+    with (folder / "lock").open("w") as lock, socket.socket(socket.AF_UNIX) as server:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not os.path.exists(address):
+            server.bind(address)
+            server.listen(1024)
+            # No thread pool may exist at a fork. Each rank sets its own thread count afterwards.
+            environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
+            command = [sys.executable, "-m", __name__, str(server.fileno()), *preload]
+            subprocess.Popen(command, pass_fds=[server.fileno()], env=environment, start_new_session=True)
+        client = socket.socket(socket.AF_UNIX)
+        client.connect(address)
+    return Connection(client.detach())
+
+
+def _import_and_share(server: socket.socket, preload: Sequence[str]) -> None:
+    """Fork a nursery for each host that connects, until none of them is left."""
+    problem = None
     try:
-        for name in preload:
+        for name in [*preload, "raymega.orchestration.rank"]:
             importlib.import_module(name)
-        from raymega.orchestration.rank import main
     except ImportError as error:
-        host.send(f"its Python cannot import what a rank needs ({error})")
-        return
-    host.send(None)
+        problem = f"its Python cannot import what a rank needs ({error})"
+    gc.freeze()  # or each child's first collection would touch, and so copy, all that was imported
+    living: list[Any] = []
+    while ready := wait([server, *living], None if living else 0):
+        living = [pipe for pipe in living if pipe not in ready]
+        if server in ready:
+            (ended, alive), host = os.pipe(), Connection(server.accept()[0].detach())
+            if os.fork() == 0:
+                try:
+                    server.close()
+                    _serve(host, problem)
+                finally:
+                    os._exit(0)
+            host.close()
+            os.close(alive)
+            living.append(ended)
+
+
+def _serve(host: Connection, problem: str | None) -> None:
+    environment, folder = host.recv()
+    os.environ.update(environment)  # above all, which GPUs it may see
+    os.chdir(folder)
+    host.send(problem)
+    from raymega.orchestration.rank import main
+
     while True:
         if host.recv() != "fork":
             continue  # a kill that came too late
@@ -106,6 +157,9 @@ def _serve(host: Connection, preload: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
-    with contextlib.suppress(EOFError, ConnectionError):
-        _serve(Connection(int(sys.argv[1])), sys.argv[2:])
+    listener = socket.socket(fileno=int(sys.argv[1]))
+    try:
+        _import_and_share(listener, sys.argv[2:])
+    finally:
+        shutil.rmtree(Path(listener.getsockname()).parent, ignore_errors=True)
     os._exit(0)

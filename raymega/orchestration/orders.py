@@ -41,6 +41,7 @@ class Hello:
     node: str
     address: str
     cores: int
+    pid: int
     problem: str | None  # why this node cannot take part
 
 

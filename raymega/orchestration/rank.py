@@ -32,7 +32,7 @@ from raymega.parallel.mesh import Mesh
 _TICK_SECONDS = 0.5
 # Starting Ray Data takes several processes some seconds each. It waits until the run is under way, and is not worth
 # starting for a run that is nearly over.
-_UNDER_WAY_SECONDS, _NEARLY_OVER_SECONDS = 3.0, 30.0
+_UNDER_WAY_SECONDS, _NEARLY_OVER_SECONDS = 10.0, 45.0
 
 
 class _HostLink:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from raymega import __version__
 from raymega.config.decode import encode
 from raymega.config.load import ConfigSource, Overrides, dump_config, load_config, parse_yaml
+from raymega.config.locate import run_folder
 from raymega.config.recipe import recipe
 from raymega.config.schema import Config
 from raymega.engine.job import Job, plan_job
@@ -29,12 +30,12 @@ from raymega.tracking.reporter import Record, Status
 def sweep(config: ConfigSource, overrides: Overrides = ()) -> SweepResult:
     """Run the trials of `config.sweep` in `run.dir`, or continue them, and write `best.yaml` there."""
     loaded = load_config(config, overrides)
+    refuse_vanishing(str(run_folder(loaded)), "run.dir")
     space, job = Space(loaded), plan_job(loaded)
     if job.data.valid is None:
         raise ConfigError("a sweep ranks by validation; raise the second share of data.split, or set data.eval_paths")
-    if loaded.run.stop_at_step is not None:
-        raise ConfigError("run.stop_at_step would leave every trial unfinished; shorten train.steps instead")
-    refuse_vanishing(job.config.run.dir, "run.dir")
+    if loaded.run.stop_at_step or loaded.run.stop_after_minutes:
+        raise ConfigError("run.stop_at_step and run.stop_after_minutes would leave trials unfinished; remove them")
     # Sizes that follow from a swept key must follow it in each trial, so the model stays as it was written.
     driver = _Driver(replace(job.config, model=loaded.model), job, space)
     with contextlib.ExitStack() as stack:

@@ -4,9 +4,11 @@ Stock Ray Train kills all its workers when one fails, and can then wait a minute
 reports the loss, and the survivors are regrouped. `tests/orchestration/test_trainer.py` pins the names.
 """
 
+import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import ray
@@ -68,6 +70,9 @@ class _Controller(TrainController):
                 return DefaultPlacementGroupHandle(placement)
 
         self.worker_group_cls = PlacedGroup
+        # This actor serves `ray.train.report`, which no host calls, and would cost a process and its imports.
+        absent = SimpleNamespace(options=lambda **_: SimpleNamespace(remote=lambda **_: "absent"))
+        vars(sys.modules[WorkerGroup.__module__])["SynchronizationActor"] = absent
         super().__init__(**arguments)
 
     async def run_and_explain(self) -> str:

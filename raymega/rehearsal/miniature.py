@@ -58,6 +58,7 @@ def shrink(config: Config, run_dir: str, steps: int, overrides: Mapping[str, Any
         "optim.warmup_steps": min(config.optim.warmup_steps, 2),
         "train.steps": steps,
         "train.epochs": None,
+        "train.samples": None,
         "train.global_batch": min(config.train.global_batch, 7),  # prime, so that replicas get unequal shares
         "train.precision": "fp64",
         "layout.micro_batch": 1 if layout.micro_batch == 1 else 2,

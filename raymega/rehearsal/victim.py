@@ -11,8 +11,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from raymega.data.sample import Dataset, Sample
 from raymega.engine.job import Job
 from raymega.errors import Interrupted, TrainingError
@@ -113,8 +111,8 @@ class Victim:
 
     def kill_host(self, rank: int) -> None:
         """Kill the Ray Train worker above a rank."""
-        with suppress(psutil.NoSuchProcess):
-            psutil.Process(self.ranks[rank]["pid"]).parents()[1].kill()
+        with suppress(ProcessLookupError):
+            os.kill(self.ranks[rank]["worker_pid"], signal.SIGKILL)
 
 
 def flip_byte(checkpoint: Path) -> None:

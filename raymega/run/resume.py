@@ -73,8 +73,12 @@ def _origin(job: Job, folder: Place, manifest: Manifest, branched: bool) -> Orig
             f"{folder} was trained with another recipe or corpus:{listing}\n"
             "Restore the old settings to continue it, or set another run.dir for a new run"
         )
-    if job.config.train.epochs is not None and old.train.global_batch != job.config.train.global_batch:
-        raise CheckpointError("train.global_batch cannot change in a run measured by train.epochs; set train.steps")
+    train = job.config.train
+    if (train.epochs or train.samples) and (old.train.global_batch, old.train.rampup) != (
+        train.global_batch,
+        train.rampup,
+    ):
+        raise CheckpointError("the batch cannot change in a run measured in epochs or samples; set train.steps")
     if found and not (branched or job.config.run.accept_changes):
         raise CheckpointError(
             f"{folder} was trained with other settings:{listing}\n"

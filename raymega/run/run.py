@@ -1,6 +1,7 @@
 """A run, as its driver sees it. The same object serves Ray and torchrun."""
 
 import contextlib
+import math
 import time
 import uuid
 from collections.abc import Iterator, Sequence
@@ -33,7 +34,7 @@ class Summary:
 
     dir: str
     step: int
-    finished: bool  # false if it stopped at run.stop_at_step
+    finished: bool  # false if it stopped at run.stop_at_step or run.stop_after_minutes
     metrics: dict[str, float | None]  # the last value of each
     checkpoint: str
     tracking_uri: str | None
@@ -65,6 +66,7 @@ class Run:
         self._last_step_at = time.time()
         self._returning: tuple[int, str] | None = None  # the old size, until the first step after a restart
         self._cause = ""
+        self._deadline = time.monotonic() + 60 * (job.config.run.stop_after_minutes or math.inf)
         self._announced: set[str] = set()
 
     def is_complete(self) -> bool:
@@ -88,7 +90,9 @@ class Run:
         token = uuid.uuid4().hex[:8]
         self.commits.begin(token, origin.progress.step)
         checkpoint = None if origin.folder is None else str(origin.folder)
-        return Start(token, origin.progress, checkpoint, origin.branched, self.info.rollbacks)
+        return Start(
+            token, origin.progress, checkpoint, origin.branched, self.info.rollbacks, self._deadline - time.monotonic()
+        )
 
     def handle(self, message: Message) -> None:
         if isinstance(message, Metrics):

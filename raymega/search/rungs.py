@@ -16,13 +16,13 @@ _MAX_RUNGS = 3  # earlier than that, a loss says little about the end
 class Ladder:
     """Every trial trains on the same number of samples, whatever its batch, and is compared at the same ones."""
 
-    budget: int | None  # None if the length itself is swept
+    budget: int | None  # None if the length itself is swept, or the batch ramps up
     rungs: tuple[int, ...]  # in samples
 
     @classmethod
     def of(cls, config: Config, steps: int, space: Space) -> "Ladder":
         axes = {axis.key: axis for axis in space.axes}
-        if axes.keys() & {"train.steps", "train.epochs"}:
+        if axes.keys() & {"train.steps", "train.epochs", "train.samples", "train.rampup"} or config.train.rampup:
             return cls(None, ())
 
         def values(key: str, default: float) -> list[Any]:
@@ -50,7 +50,11 @@ class Ladder:
         if self.budget is None:
             return trial
         batch = trial.train.global_batch
-        changes: dict[str, Any] = {"train.steps": max(1, round(self.budget / batch)), "train.epochs": None}
+        changes: dict[str, Any] = {
+            "train.steps": max(1, round(self.budget / batch)),
+            "train.epochs": None,
+            "train.samples": None,
+        }
         changes["run.eval_at"] = sorted({*trial.run.eval_at, *self.rung_steps(batch)})
         for name in ("decay_steps", "wsd_decay_steps"):
             if (steps := getattr(trial.optim, name)) is not None and f"optim.{name}" not in values:

@@ -20,6 +20,7 @@ def test_the_overridden_methods_exist_and_are_called(trainer):
     assert "self._create_placement_group(" in inspect.getsource(trainer.WorkerGroup._start_impl)
     assert "self.worker_group_cls.create(" in inspect.getsource(trainer.TrainController._start_worker_group)
     assert "self._maybe_send_resource_request(" in inspect.getsource(trainer.FixedScalingPolicy)
+    assert "SynchronizationActor.options(" in inspect.getsource(trainer.WorkerGroup._start_impl)
     assert hasattr(trainer.FixedScalingPolicy, "after_controller_start")
     assert hasattr(trainer.DataParallelTrainer, "_get_train_func")
 

@@ -1,0 +1,24 @@
+"""Batch ramp-up, lengths in samples, and the time limit."""
+
+import pytest
+
+from tests.ranks import train_on_ranks
+from tests.tiny import column, tiny_config
+
+
+def test_the_batch_ramps_up_and_the_schedule_counts_samples(corpus, tmp_path):
+    ramp = {"train__rampup": [2, 3, 20], "train__steps": None, "train__samples": 50}
+    train_on_ranks(1, tiny_config(corpus, "gpt", tmp_path / "one", **ramp))
+    for size, stop in [(3, 4), (1, None)]:
+        train_on_ranks(size, tiny_config(corpus, "gpt", tmp_path / "parts", run__stop_at_step=stop, **ramp))
+    samples = [2, 4, 6, 8, 10, 15, 20, 28, 36, 44]
+    assert column(tmp_path / "parts", "samples") == samples
+    rates = [3e-3 * min(seen / 16, (44 - seen) / (44 - 16)) for seen in [0, *samples[:-1]]]
+    assert column(tmp_path / "parts", "lr") == pytest.approx(rates)
+    assert column(tmp_path / "parts") == pytest.approx(column(tmp_path / "one"), abs=1e-9, rel=0)
+
+
+def test_a_time_limit_saves_and_stops_and_the_next_command_goes_on(corpus, tmp_path):
+    config = tiny_config(corpus, "gpt", tmp_path, run__stop_after_minutes=1e-9)
+    summaries = [train_on_ranks(2, config) for _ in range(2)]
+    assert [(summary.step, summary.finished) for summary in summaries] == [(1, False), (2, False)]
