@@ -10,7 +10,9 @@ if TYPE_CHECKING:
     from raymega.config.schema import Config as Config
     from raymega.errors import RaymegaError as RaymegaError
     from raymega.errors import UserError as UserError
+    from raymega.exporter.folder import export as export
     from raymega.orchestration.train import train as train
+    from raymega.orchestration.evaluate import evaluate as evaluate
     from raymega.orchestration.sweep import sweep as sweep
     from raymega.run.run import Summary as Summary
 
@@ -20,6 +22,8 @@ _HOMES = {
     "RaymegaError": "errors",
     "Summary": "run.run",
     "UserError": "errors",
+    "evaluate": "orchestration.evaluate",
+    "export": "exporter.folder",
     "load_config": "config.load",
     "sweep": "orchestration.sweep",
     "train": "orchestration.train",

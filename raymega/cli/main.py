@@ -6,14 +6,17 @@ import typer
 
 from raymega import __version__
 from raymega.cli.demo import demo
+from raymega.cli.evaluate import evaluate
 from raymega.cli.exits import exit_status
+from raymega.cli.export import export
 from raymega.cli.prepare import prepare
 from raymega.cli.rehearse import drill, verify
 from raymega.cli.train import sweep, train
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (demo, prepare, train, sweep, verify, drill):
+for command in (demo, prepare, train, sweep, export, verify, drill):
     app.command()(command)
+app.command("eval")(evaluate)
 
 
 def _show_version(wanted: bool) -> None:

@@ -37,7 +37,8 @@ def open_checkpoint(folder: Place) -> Source:
     if fingerprint is None and "vocab_size" in given:
         defaults["vocab_size"] = given["vocab_size"]
     tokenizer = tokenizer_in(folder.parent.parent / "tokenizer") if folder.parent.name == "checkpoints" else None
-    return Source(str(folder), family_of(config.task.kind), weights, fixed, defaults, tokenizer, fingerprint)
+    family = family_of(config.task.kind)
+    return Source(str(folder), family, weights, fixed, defaults, tokenizer, fingerprint, config.data.tokenizer)
 
 
 def _assemble(folder: Place, tensor: StoredTensor) -> Array:

@@ -48,6 +48,7 @@ class Source:
     defaults: dict[str, Any]  # those that a config may set otherwise
     tokenizer: str | None = None
     tokenizer_fingerprint: str | None = None
+    former_tokenizer: str | None = None  # where a run got the tokenizer of which `tokenizer` is its copy
     padding: int = 128  # the most embedding rows that may belong to no token
     keeps_padding: bool = True  # whether its makers count those rows as part of the model
     head_follows_mlp: bool = False  # BERT's head uses the blocks' activation even if that is no GELU

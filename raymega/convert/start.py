@@ -100,12 +100,10 @@ def _fill_nulls(config: Config, values: dict[str, Any]) -> Config:
 
 
 def _load_data(config: Config, source: Source, load: Load) -> tuple[Config, Datasets]:
-    # Shards that record a tokenizer keep it, and it is then compared with the source's.
-    borrows = config.data.tokenizer is None and source.tokenizer is not None and not _records_tokenizer(config)
-    if borrows:
-        config = _with_tokenizer(config, source.tokenizer)
+    named, spec = config.data.tokenizer, str(config.model.init_from)
+    config = _borrow_tokenizer(config, source.tokenizer, source.former_tokenizer)
     data = load(config)
-    if borrows and (spec := str(config.model.init_from)) == source.location.partition("@")[0] != source.location:
+    if config.data.tokenizer != named and source.location.startswith(f"{spec}@"):
         config = _with_tokenizer(config, spec)  # the name holds on other nodes, and the cache's folder does not
     if config.model.vocab_size is None and source.keeps_padding and source.num_rows > data.vocab_size:
         # Rows with no token still took part in the softmax.
@@ -120,11 +118,8 @@ def _plan_again(
     """Take from the checkpoint what the source once gave."""
     config = _fill_nulls(replace(config, model=replace(config.model, init_from=None)), encode(stored.model))
     check_model(config)
-    given, own = config.data.tokenizer, tokenizer_in(folder.parent.parent / "tokenizer")
-    gone = given is not None and given == stored.data.tokenizer and not place(given).stat()
-    plain = config.data.merges is None and config.data.lowercase is None
-    if (given is None or gone) and plain and not _records_tokenizer(config):
-        config = _with_tokenizer(config, own or stored.data.tokenizer)
+    own = tokenizer_in(folder.parent.parent / "tokenizer")
+    config = _borrow_tokenizer(config, own or stored.data.tokenizer, stored.data.tokenizer)
     data = load(config)
     return config, replace(data, fingerprint=data.fingerprint | {KEY: manifest.fingerprint[KEY]})
 
@@ -138,6 +133,16 @@ def _checkpoint_to_continue(config: Config) -> tuple[Place, Manifest] | None:
         with contextlib.suppress(DamagedCheckpoint):
             return folder, read_manifest(folder)
     return None
+
+
+def _borrow_tokenizer(config: Config, offered: str | None, former: str | None) -> Config:
+    """Use `offered` if the config names no tokenizer, or names the `former` place of this one, which is gone."""
+    given = config.data.tokenizer
+    if offered is None or given not in (None, former) or (given and (place(given).stat() or place(given).entries())):
+        return config
+    if given is not None:
+        return replace(config, data=replace(config.data, tokenizer=offered, merges=None, lowercase=None))
+    return config if _records_tokenizer(config) else _with_tokenizer(config, offered)  # shards keep their own
 
 
 def _records_tokenizer(config: Config) -> bool:

@@ -41,7 +41,7 @@ def _check_alone(source: Source, ours: Tokenizer, fingerprint: str | None) -> No
     """With no tokenizer beside the weights, only its size and its own consistency can give a wrong one away."""
     remedy = "set data.tokenizer to the vocabulary that it was trained with"
     if source.tokenizer_fingerprint is not None:
-        if source.tokenizer_fingerprint != fingerprint:
+        if source.tokenizer_fingerprint not in (fingerprint, ours.fingerprint):
             raise DataError(f"the data's tokenizer is not the one of {source.location}; {remedy}")
         return
     if _num_ordinary(ours) > source.num_rows or ours.vocab_size + source.padding <= source.num_rows:

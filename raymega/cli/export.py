@@ -1,0 +1,18 @@
+"""`raymega export`."""
+
+from typing import Annotated
+
+import typer
+
+
+def export(
+    run: Annotated[str, typer.Argument(metavar="RUN_DIR", help="A run folder, or one checkpoint.", show_default=False)],
+    out: Annotated[str, typer.Option(metavar="DIR", help="A new or empty folder.", show_default=False)],
+) -> None:
+    """Write a model and its tokenizer for Hugging Face transformers, and check its logits."""
+    import raymega
+
+    done = raymega.export(run, out)
+    print(f"Wrote step {done.step} to {done.folder} as {done.class_name}; logits agree to {done.difference:.1e}.")
+    if not done.has_tokenizer:
+        print("The run had no tokenizer, so the folder has none.")

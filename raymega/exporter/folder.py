@@ -1,0 +1,95 @@
+"""`raymega export`: the folder appears, checked, or not at all."""
+
+import contextlib
+import importlib.util
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors.numpy import save_file
+
+from raymega.checkpoint.manifest import read_manifest
+from raymega.config.architecture import Architecture
+from raymega.config.load import load_config
+from raymega.convert.locate import anchored
+from raymega.convert.runs import newest_checkpoint, open_checkpoint
+from raymega.convert.source import WORDS
+from raymega.data.tokenizer import load_tokenizer
+from raymega.errors import CheckpointError, UserError
+from raymega.exporter.target import choose_target, config_of
+from raymega.exporter.tensors import Arrays, tensors_of
+from raymega.exporter.tokenizer import special_ids, write_tokenizer
+from raymega.storage import LocalPlace, place
+
+
+@dataclass(frozen=True)
+class Exported:
+    folder: Path
+    class_name: str  # in transformers
+    step: int
+    difference: float  # the largest between its logits and the checkpoint's
+    has_tokenizer: bool
+
+
+def export(run: str | os.PathLike[str], out: str | os.PathLike[str]) -> Exported:
+    """Write a checkpoint, or a run's newest, as a Hugging Face model in the new or empty folder `out`."""
+    checkpoint = newest_checkpoint(place(anchored(os.fspath(run))))
+    if checkpoint is None:
+        raise CheckpointError(f"{run} holds no checkpoint; give a run folder, or one of its checkpoints/step-* folders")
+    manifest, source, final = read_manifest(checkpoint), open_checkpoint(checkpoint), _vacant(out)
+    config = load_config(manifest.config)
+    model = Architecture.of(config, source.num_rows)
+    target = choose_target(config.task, model)
+    if source.tokenizer is None and source.tokenizer_fingerprint is not None:
+        raise CheckpointError(f"{checkpoint} is not beside its run's tokenizer folder; copy the whole run folder")
+    if importlib.util.find_spec("transformers") is None:
+        raise UserError("an export checks itself against transformers; install it with `pip install 'raymega[export]'`")
+    tokenizer = load_tokenizer(source.tokenizer) if source.tokenizer else None
+
+    import torch
+
+    from raymega.exporter.check import check_logits, check_tokenizer
+
+    dtype = "float64" if manifest.tensors[f"weights/{WORDS}"].dtype == "F64" else "float32"
+    described = config_of(target, model, config.data.seq_len) | special_ids(tokenizer, target) | {"dtype": dtype}
+    with _draft(final) as draft:
+        _write_model(draft, described, tensors_of(source, model, target))
+        if tokenizer is not None:
+            write_tokenizer(tokenizer, target, model.max_positions, draft)
+            check_tokenizer(draft, target, tokenizer)
+        worst = check_logits(draft, target, source, config, getattr(torch, dtype))
+    return Exported(final, target.class_name, manifest.step, worst, tokenizer is not None)
+
+
+def _vacant(out: str | os.PathLike[str]) -> Path:
+    folder = place(out)
+    if not isinstance(folder, LocalPlace):
+        raise UserError(f"--out {out} is in object storage, where transformers cannot check it; name a local folder")
+    if folder.path.is_file() or folder.entries():
+        raise UserError(f"--out {out} exists and is not an empty folder; remove it, or name another")
+    return folder.path.resolve()
+
+
+@contextlib.contextmanager
+def _draft(final: Path) -> Iterator[Path]:
+    draft = final.with_name(f".{final.name}.partial-{uuid.uuid4().hex[:8]}")
+    try:
+        draft.mkdir(parents=True)
+    except OSError as error:
+        raise UserError(f"--out {final} cannot be written ({error.strerror}); name another folder") from None
+    try:
+        yield draft
+        draft.replace(final)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _write_model(folder: Path, config: dict[str, Any], tensors: Arrays) -> None:
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    shutil.copymode(folder / "config.json", folder / "model.safetensors")  # the library lets only the owner read it
