@@ -179,7 +179,7 @@ def _settings(weights: dict[str, Weight], args: dict[str, Any], folder: Place) -
     matrix_shape(weights, WORDS, folder)
     ffn_size, hidden = matrix_shape(weights, "blocks.0.mlp.up.weight", folder)
     is_bert = any(name in weights for name in ("head.bias", "head.pooler.weight", "embeddings.types.weight"))
-    settings = {
+    settings: dict[str, Any] = {
         "style": "megatron-bert" if is_bert else "gpt2",
         "num_layers": count_blocks(weights),
         "hidden_size": hidden,
