@@ -1,0 +1,43 @@
+"""The `bert_config.json` of Google's BERT and its descendants."""
+
+from raymega.importers.sheet import Sheet, count, number, switch
+
+_SIZES = {
+    "num_hidden_layers": ("model.num_layers", 12),
+    "hidden_size": ("model.hidden_size", 768),
+    "num_attention_heads": ("model.num_heads", 12),
+    "intermediate_size": ("model.ffn_size", 3072),
+    "max_position_embeddings": ("model.max_positions", 512),
+}
+_ACTIVATIONS = {"gelu": "gelu", "bias_gelu": "gelu", "gelu_new": "gelu_tanh", "relu": "relu"}
+_REASONS = (
+    (r"architectures|model_type|transformers_version|_name_or_path|use_cache|pad_token_id", "it is for transformers"),
+    (r"output_all_encoded_layers|pooler_\w+|directionality|gradient_checkpointing", "training does not read it"),
+    (r"vocab_size", "the first weights bring their own"),
+)
+
+
+def map_bert(sheet: Sheet, *, pretrained: bool) -> None:
+    """Map the model. A `pretrained` one takes its vocabulary's size from its weights, which may be padded."""
+    pre_norm = "layer_norm_large_model"
+    sheet.take(pre_norm, "model.style", lambda value: "habana-bert" if switch(value) else "bert", "bert")
+    for name, (key, default) in _SIZES.items():
+        sheet.take(name, key, count, default)
+    if not pretrained:
+        sheet.take("vocab_size", "model.vocab_size", count)
+    sheet.choose("hidden_act", "model.activation", _ACTIVATIONS, "gelu")
+    sheet.take("hidden_dropout_prob", "model.dropout", number)
+    sheet.take("attention_probs_dropout_prob", "model.attention_dropout", number)
+    sheet.take("initializer_range", "model.init_std", number)
+    sheet.skip("layer_norm_eps", "this BERT always uses 1e-12")
+    sheet.only("type_vocab_size", count, 2, "there are always two token types")
+    sheet.only("position_embedding_type", str, "absolute", "this BERT has learned positions")
+    sheet.close(_REASONS)
+
+
+def assume_shape(sheet: Sheet, name: str, why: str) -> None:
+    """Take the shape of Google's BERT-base or BERT-large, whichever `name` speaks of."""
+    layers, hidden = (12, 768) if "base" in name.lower() else (24, 1024)
+    shape = {"num_layers": layers, "hidden_size": hidden, "num_heads": hidden // 64, "max_positions": 512}
+    for key, value in shape.items():
+        sheet.draft.assume(f"model.{key}", value, why)
