@@ -245,7 +245,7 @@ class LayoutConfig:
     tensor: int = setting(1, "Workers that share each layer.", at_least=1)
     pipeline: int = setting(1, "Workers that divide the layers between them.", at_least=1)
     interleave: int = setting(1, "Stages on each worker of a pipeline; more shrink its idle time.", at_least=1)
-    sequence_parallel: bool = setting(False, "Divide the tokens between layers over the tensor group, to save memory.")
+    sequence_parallel: bool = setting(False, "Split tokens over the tensor group between layers, to save memory.")
     zero: int = setting(
         1, "Shard over replicas: 0 nothing, 1 the state, 2 gradients too, 3 weights too.", at_least=0, at_most=3
     )

@@ -28,6 +28,7 @@ from raymega.search.referee import Referee
 from raymega.search.rungs import Ladder
 
 _SETTINGS = {
+    "RAY_AIR_NEW_OUTPUT": "0",  # the new one prints a banner at any verbosity
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "RAY_CHDIR_TO_TRIAL_DIR": "0",

@@ -54,7 +54,8 @@ class Referee:
         if step in self.rungs:
             rung, sign = str(self.rungs[step]), self.ledger.sign
             self.trial.rungs[rung] = score
-            others = [t.rungs[rung] for t in self.ledger.trials() if rung in t.rungs and t.number != self.trial.number]
+            peers = [t for t in self.ledger.trials() if t.number != self.trial.number and t.status != "diverged"]
+            others = [peer.rungs[rung] for peer in peers if rung in peer.rungs]
             if not passes(sign * score, [sign * other for other in others], self.reduction):
                 self._end("stopped", f"it trailed at {rung} samples")
                 return
