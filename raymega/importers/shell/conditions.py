@@ -1,0 +1,114 @@
+"""`[ ... ]` and `[[ ... ]]`, with a third outcome: undecidable."""
+
+import operator
+import re
+from fnmatch import fnmatchcase
+
+from raymega.importers.shell.arithmetic import calculate
+from raymega.importers.shell.expansion import expand
+from raymega.importers.shell.state import MARK, State, Status
+from raymega.importers.shell.tokens import MAX_NESTING, tokenize
+
+_NUMERIC = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+_BINARY = {"=", "==", "!=", "=~", "<", ">", "-nt", "-ot", "-ef", *_NUMERIC}
+
+
+def negate(status: Status) -> Status:
+    return status if isinstance(status, str) else not status
+
+
+def both(left: Status, right: Status) -> Status:
+    return False if left is False or right is False else right if left is True else left
+
+
+def either(left: Status, right: Status) -> Status:
+    return negate(both(negate(left), negate(right)))
+
+
+def matches(state: State, text: str, raw_pattern: str) -> Status:
+    pattern = expand(state, raw_pattern)
+    if pattern == raw_pattern == "*":
+        return True
+    literal = re.fullmatch(r"\"[^\"]*\"|'[^']*'", raw_pattern)
+    if not literal and ("(" in pattern or len(pattern) > 300):
+        return f"the pattern on line {state.line} is not interpreted"
+    return state.why(text + pattern) or (text == pattern if literal else fnmatchcase(text, pattern))
+
+
+def double_bracket(state: State, inside: str) -> Status:
+    if "=~" in inside:
+        return f"the regular expression on line {state.line} is not interpreted"
+    words = []
+    for token in tokenize(inside, state.line):
+        words += [token.operator, token.text] if token.operator else [token.text] * (token.text != "\n")
+    return _Test(state, words, raw=True).status()
+
+
+def single_bracket(state: State, words: list[str]) -> Status:
+    return _Test(state, words, raw=False).status()
+
+
+class _Test:
+    def __init__(self, state: State, words: list[str], raw: bool) -> None:
+        self.state, self.words, self.raw = state, words[::-1], raw
+
+    def status(self) -> Status:
+        try:
+            result = self._any(0) if self.words else False
+        except IndexError:
+            result = None
+        return f"the test on line {self.state.line} is malformed" if result is None or self.words else result
+
+    def _take(self, *choices: str) -> bool:
+        return bool(self.words and self.words[-1] in choices and self.words.pop())
+
+    def _any(self, depth: int) -> Status:
+        result = self._all(depth)
+        while self._take("||", "-o"):
+            result = either(result, self._all(depth))
+        return result
+
+    def _all(self, depth: int) -> Status:
+        result = self._one(depth)
+        while self._take("&&", "-a"):
+            result = both(result, self._one(depth))
+        return result
+
+    def _one(self, depth: int) -> Status:
+        if depth > MAX_NESTING:
+            raise IndexError
+        if self._take("!"):
+            return negate(self._one(depth + 1))
+        if self._take("("):
+            result = self._any(depth + 1)
+            self._take(")")
+            return result
+        first = self.words.pop()
+        if len(self.words) > 1 and self.words[-1] in _BINARY:
+            return self._compare(self._value(first), self.words.pop(), self.words.pop())
+        if re.fullmatch(r"-[a-zA-Z]", first):
+            return self._unary(first, self._value(self.words.pop()) if self.words else "")
+        return self._unary("-n", self._value(first))
+
+    def _value(self, word: str) -> str:
+        return expand(self.state, word) if self.raw else word
+
+    def _unary(self, name: str, text: str) -> Status:
+        if name == "-v":
+            return self.state.why(text) or text in self.state.variables
+        if name not in ("-n", "-z"):
+            return "it asks about a file on the machine that runs the script"
+        why = self.state.why(text)
+        # Asking whether a variable is empty is how a script gives it a default, as `${name:-default}` does.
+        if why and not MARK.sub("", text) and not re.match(r"\$\w+ on line \d+ is not set", why):
+            return why
+        return bool(MARK.sub("", text)) == (name == "-n")
+
+    def _compare(self, left: str, name: str, word: str) -> Status:
+        if name in _NUMERIC:
+            left, right = calculate(self.state, left), calculate(self.state, self._value(word))
+            return self.state.why(left + right) or bool(_NUMERIC[name](int(left), int(right)))
+        if name in ("=", "==", "!="):
+            same = matches(self.state, left, word) if self.raw else self.state.why(left + word) or left == word
+            return negate(same) if name == "!=" else same
+        return f"`{name}` on line {self.state.line} is not interpreted"

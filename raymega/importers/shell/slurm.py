@@ -1,0 +1,27 @@
+"""A batch script's #SBATCH lines, and the variables that Slurm would set from them."""
+
+import re
+
+from raymega.importers.shell.script import Word
+
+_VARIABLES = {
+    r"--nodes[= ]|-N ?": ("SLURM_NNODES", "SLURM_JOB_NUM_NODES"),
+    r"--ntasks[= ]|-n ?": ("SLURM_NTASKS", "SLURM_NPROCS"),
+    r"--ntasks-per-node[= ]": ("SLURM_NTASKS_PER_NODE",),
+    r"--gpus-per-node[= ]": ("SLURM_GPUS_PER_NODE", "SLURM_GPUS_ON_NODE"),
+    r"--gres[= ]gpu:(?:\w+:)?": ("SLURM_GPUS_ON_NODE",),
+}
+
+
+def directives(text: str) -> tuple[tuple[Word, ...], ...]:
+    return tuple(
+        tuple(Word(word, number) for word in line.removeprefix("#SBATCH").partition("#")[0].split())
+        for number, line in enumerate(text.split("\n"), 1)
+        if line.startswith("#SBATCH")
+    )
+
+
+def slurm_variables(lines: tuple[tuple[Word, ...], ...]) -> dict[str, str]:
+    text = " ".join(word.text for words in lines for word in words)
+    found = {names: re.findall(rf"(?<!\S)(?:{option})(\d+)(?!\S)", text) for option, names in _VARIABLES.items()}
+    return {name: counts[-1] for names, counts in found.items() if counts for name in names}

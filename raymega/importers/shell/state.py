@@ -1,0 +1,95 @@
+"""The shell's variables, and the values that cannot be known.
+
+An unknown value is one private-use character, which stands for its text and its reason. So it passes through
+concatenation, word splitting and `eval` as any other text does, and spoils only the word that it ends up in.
+"""
+
+import re
+from dataclasses import dataclass, field
+
+from raymega.importers.shell.script import Word
+from raymega.importers.shell.tokens import ShellError
+
+MAX_LENGTH = 2**18  # of one value
+MAX_WORK = 200_000  # statements and words, with a share for each long value
+
+MARK = re.compile("[\U000f0000-\U000fffff]")
+_FIRST_MARK, _MAX_MARKS = 0xF0000, 0xFFFF
+
+Value = dict[str, str]  # by subscript; a scalar is item "0"
+Variables = dict[str, Value]  # a value is replaced and never changed, so a shallow copy is a snapshot
+Status = bool | str  # success, failure, or why that cannot be decided
+
+
+def array(items: list[str], start: int = 0) -> Value:
+    return {str(index): item for index, item in enumerate(items, start)}
+
+
+@dataclass
+class State:
+    variables: Variables = field(default_factory=dict)
+    unknowns: list[tuple[str, str]] = field(default_factory=list)
+    line: int = 1
+    work: int = 0
+
+    def spend(self, work: int = 1) -> None:
+        self.work += work
+        if self.work > MAX_WORK:
+            raise ShellError("the script loops or expands beyond the limit", self.line)
+
+    def sized(self, text: str) -> str:
+        if len(text) > MAX_LENGTH:
+            raise ShellError(f"a value grows to over {MAX_LENGTH:,} characters", self.line)
+        self.spend(len(text) // 200)
+        return text
+
+    def unknown(self, shown: str, why: str) -> str:
+        if len(self.unknowns) >= _MAX_MARKS:
+            raise ShellError("too many values cannot be known", self.line)
+        self.unknowns.append((self.show(shown[:200])[:200], why))
+        return chr(_FIRST_MARK + len(self.unknowns) - 1)
+
+    def why(self, text: str) -> str | None:
+        found = MARK.search(text)
+        return self.unknowns[ord(found[0]) - _FIRST_MARK][1] if found else None
+
+    def show(self, text: str) -> str:
+        return self.sized(MARK.sub(lambda found: self.unknowns[ord(found[0]) - _FIRST_MARK][0], text))
+
+    def word(self, text: str, line: int) -> Word:
+        return Word(self.show(text), line, self.why(text))
+
+    def get(self, name: str) -> str | None:
+        return self.variables.get(name, {}).get("0")
+
+    def set(self, name: str, text: str, subscript: str = "0") -> None:
+        old = self.variables.get(name, {})
+        self.spend(len(old) // 20)
+        self.variables[name] = old | {subscript: self.sized(text)}
+
+    def unset(self, name: str) -> str:
+        """Return the unknown that stands for a variable with no value."""
+        return self.unknown(f"${name}", f"${name} on line {self.line} is not set; give it with --var {name}=VALUE")
+
+    def merge(self, other: Variables, doubt: str) -> None:
+        """Keep what `other`, the outcome of another branch, agrees with. The rest becomes unknown."""
+        self.spend(len(other) // 20)
+        for name in sorted(self.variables.keys() | other.keys()):
+            ours, theirs = self.variables.get(name, {}), other.get(name, {})
+            if ours != theirs:
+                why = f"${name} depends on {doubt}"
+                self.variables[name] = {
+                    key: self._either(ours.get(key, ""), theirs.get(key, ""), name, why) for key in ours | theirs
+                }
+
+    def _either(self, ours: str, theirs: str, name: str, why: str) -> str:
+        """Of two lists of flags, the words that they start with in common are still known."""
+        self.spend(1 + len(ours + theirs) // 200)
+        if ours == theirs:
+            return ours
+        left, right = ours.split(), theirs.split()
+        same = next(
+            (n for n, (a, b) in enumerate(zip(left, right, strict=False)) if a != b), min(len(left), len(right))
+        )
+        rest = " or ".join(" ".join(words[same:]) for words in (left, right) if words[same:])
+        return " ".join([*left[:same], self.unknown(f"({rest})" if same or "--" in rest else f"${name}", why)])

@@ -1,0 +1,41 @@
+"""A launch file, as every dialect is given it."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from raymega.importers.cleaning import clean
+from raymega.importers.launch import Launch, find_launch
+from raymega.importers.shell import Script, interpret
+from raymega.importers.sidefiles import MAX_BYTES, read_side_file
+from raymega.text import read_text
+
+
+@dataclass
+class Source:
+    path: str
+    text: str  # cleaned
+    variables: Mapping[str, str] = field(default_factory=dict)
+    preset: str | None = None
+
+    @classmethod
+    def read(
+        cls, path: str | os.PathLike[str], variables: Mapping[str, str] | None = None, preset: str | None = None
+    ) -> "Source":
+        text = clean(read_text(path, limit=MAX_BYTES, what="launch file"))
+        return cls(os.fspath(path), text, variables or {}, preset)
+
+    @cached_property
+    def script(self) -> Script:
+        """The text as a shell script. Raises `UserError` if it is none."""
+        return interpret(self.text, self.path, self.variables)
+
+    @cached_property
+    def launch(self) -> Launch | None:
+        return find_launch(self.script)
+
+    def side_text(self, path: str) -> str | None:
+        """Return a file that the script names: as the script would have written it, or else as it lies on disk."""
+        written = self.script.files.get(path)
+        return read_side_file(path, self.path) if written is None else written
