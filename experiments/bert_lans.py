@@ -5,7 +5,7 @@
 Phase 2 starts from those weights, with longer sequences and its own schedule:
 
     python experiments/bert_lans.py data.paths=hdf5_seq_len_512/books_wiki_en_corpus data.seq_len=512 \\
-        model.init_from=runs/bert-lans run.dir=runs/bert-lans-2 train.steps=... optim.lr=...
+        task.max_predictions=80 model.init_from=runs/bert-lans run.dir=runs/bert-lans-2 train.steps=... optim.lr=...
 """
 
 import raymega
@@ -13,7 +13,7 @@ from raymega.cli.script import run_experiment
 
 CONFIG = raymega.load_config(
     {
-        "task": {"kind": "bert", "sentence_task": "next"},
+        "task": {"kind": "bert", "sentence_task": "next", "max_predictions": 20},
         "model": {
             "style": "habana-bert",
             "num_layers": 48,
@@ -36,7 +36,14 @@ CONFIG = raymega.load_config(
         "train": {"steps": 155_000, "global_batch": 12_288, "precision": "bf16", "seed": 12439},
         "layout": {"micro_batch": 32},
         "cluster": {"workers": 32},
-        "run": {"dir": "runs/bert-lans", "checkpoint_every": 200, "keep_last": None, "eval_every": 0, "log_every": 10},
+        "run": {
+            "dir": "runs/bert-lans",
+            "checkpoint_every": 200,
+            "keep_last": None,
+            "eval_every": 0,
+            "log_every": 10,
+            "dllogger": "dllogger.json",
+        },
     }
 )
 

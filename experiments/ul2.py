@@ -10,7 +10,7 @@ from raymega.cli.script import run_experiment
 
 CONFIG = raymega.load_config(
     {
-        "task": {"kind": "ul2", "num_sentinels": 256},
+        "task": {"kind": "ul2", "num_sentinels": 256, "whole_word": False},  # NeMo sees no words in a unigram model
         "model": {"num_layers": 36, "hidden_size": 768, "num_heads": 12, "ffn_size": 3072},
         "data": {"weights": [0.005, 0.035, 0.030, 0.105, 0.177, 0.648], "seq_len": 512, "split": "996,2,2"},
         "optim": {

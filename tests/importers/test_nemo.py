@@ -1,0 +1,133 @@
+"""NeMo's Hydra YAML."""
+
+import math
+
+import pytest
+
+from raymega.errors import UserError
+from raymega.importers import nemo
+from tests.importers.drafts import config_of, convert, found, settings
+
+GPT = """\
+trainer:
+  devices: [0, 1]
+  num_nodes: 2
+  max_steps: 100
+  max_time: "00:01:30:00"
+  precision: bf16-mixed
+model:
+  micro_batch_size: 2
+  global_batch_size: 16
+  encoder_seq_length: 64
+  num_layers: 2
+  hidden_size: 32
+  ffn_hidden_size: ${multiply:3, ${.hidden_size}}
+  num_attention_heads: 4
+  data:
+    seq_length: ${training.model.encoder_seq_length}
+    data_prefix: [.25, "${root}/a", .75, "${oc.env:CORPUS,/b}"]
+  optim:
+    lr: 6e-4
+"""
+T5 = """\
+defaults:
+  - .@model.encoder: stack
+  - .@model.decoder: stack
+trainer:
+  max_steps: 10
+model:
+  micro_batch_size: 2
+  tokens_head_bias: false
+  decoder: {num_layers: 1}
+  data: {seq_length: 64, data_prefix: [books]}
+  optim: {lr: 1e-3}
+"""
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, **variables):
+        variables = {name.replace("__", "."): value for name, value in variables.items()}
+        return convert(nemo, tmp_path / "job.yaml", text, variables=variables)
+
+    return read
+
+
+def test_interpolation_and_defaults(read, monkeypatch):
+    monkeypatch.setenv("CORPUS", "/never")
+    config = config_of(read(GPT))
+    assert (config.task.kind, config.model.ffn_size, config.data.seq_len, config.optim.lr) == ("gpt", 96, 64, 6e-4)
+    assert (config.data.paths, config.data.weights) == (("???/a", "/b"), (0.25, 0.75))
+    assert (config.cluster.workers, config.train.precision, config.run.stop_after_minutes) == (4, "bf16", 90)
+    assert (config.optim.schedule, config.optim.clip_grad, config.optim.weight_decay) == ("constant", 0, 0)
+
+
+def test_variables_fill_gaps_and_override_keys(read):
+    config = config_of(read(GPT, root="/r", CORPUS="/c", model__hidden_size="64"))
+    assert (config.data.paths, config.model.ffn_size) == (("/r/a", "/c"), 192)
+
+
+@pytest.mark.parametrize(
+    ("sched", "expected"),
+    [
+        ("name: CosineAnnealing, warmup_steps: 9, constant_steps: 20", {"decay_steps": 80, "warmup_init_lr": 0}),
+        ("name: CosineAnnealing, warmup_steps: 9, constant_steps: 500", {"decay_steps": 10}),
+        ("name: CosineAnnealing, warmup_steps: 9", {"decay_steps": None, "warmup_init_lr": 6e-5}),
+        ("name: WarmupAnnealing, warmup_ratio: 0.095", {"schedule": "linear", "warmup_steps": 9}),
+        ("name: InverseSquareRootAnnealing, warmup_steps: 9", {"warmup_steps": 10, "step_offset": 1}),
+    ],
+)
+def test_schedules(read, sched, expected):
+    optim = config_of(read(f"{GPT}    sched: {{{sched}}}\n")).optim
+    assert {key: getattr(optim, key) for key in expected} == pytest.approx(expected)
+
+
+def test_every_setting_is_accounted_for(read):
+    draft = read(GPT + "  headscale: true\n  activation: squared-relu\n  novelty: 1\n  onnx_safe: false\n")
+    assert settings(draft, "unsupported") == "model.activation: squared-relu | model.headscale: True"
+    assert settings(draft, "not understood") == "model.novelty: 1"
+    assert {entry.line for entry in draft.entries} >= {*range(2, 7), *range(8, 15), 16, 17, *range(19, 24)}
+
+
+def test_bert_and_a_batch_that_nemo_refuses(read):
+    draft = read(GPT + "  bert_binary_head: false\n", model__global_batch_size="12")
+    assert config_of(draft).task.sentence_task == "none" and found(draft, "12 is not a multiple")
+
+
+def test_includes_are_mounted_and_overridden(read, tmp_path):
+    (tmp_path / "stack.yaml").write_text("num_layers: 3\nhidden_size: 32\nnum_attention_heads: 2\nactivation: geglu\n")
+    draft = read(T5)
+    model = config_of(draft).model
+    assert (model.num_layers, model.num_decoder_layers, model.activation) == (3, 1, "geglu")
+    assert not settings(draft, "unsupported")
+    assert "decoder.hidden_size: 16" in settings(read(T5, model__decoder__hidden_size="16"), "unsupported")
+
+
+def test_a_missing_include_is_assumed(read):
+    plain, ul2 = read(T5), read(T5.replace("stack", "ul2_nl24"))
+    assert found(plain, "stack.yaml is missing") and found(plain, "num_layers=12") and found(plain, "norm=layernorm")
+    assert found(ul2, "num_layers=24") and "model.activation=swiglu" in settings(ul2, "assumed")
+
+
+def test_another_kind_of_job_is_refused(read):
+    with pytest.raises(UserError, match="pre-trains GPT"):
+        read(GPT.replace("data_prefix", "image_folders"))
+
+
+def test_a_file_that_includes_itself(read):
+    with pytest.raises(UserError, match="include itself"):
+        read("defaults:\n  - job\n" + GPT)
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [("${depth}", "--var depth="), ("${.num_layers}", "refers to itself"), ("two", "make it a number"), (math.inf, "")],
+)
+def test_a_needed_value_names_its_line(read, value, message):
+    with pytest.raises(UserError, match=f"job.yaml, line 11: model.num_layers .*{message}"):
+        read(GPT.replace("num_layers: 2", f"num_layers: {value}"))
+
+
+def test_expansion_is_bounded(read):
+    with pytest.raises(UserError, match="takes the interpolations over"):
+        read(GPT + "k0: x\n" + "".join(f"k{n + 1}: '{f'${{k{n}}}' * 10}'\n" for n in range(12)))
