@@ -1,8 +1,7 @@
 """Ray Data builds a rank's batches ahead of time. It runs the data function; it never chooses who gets what."""
 
 import pickle
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -24,7 +23,7 @@ _TASKS = 4
 
 
 class _Steps(Datasource):
-    def __init__(self, dataset: Dataset, share: Share, steps: list[tuple[int, range]]) -> None:
+    def __init__(self, dataset: ray.ObjectRef, share: Share, steps: list[tuple[int, range]]) -> None:
         super().__init__()
         self.dataset, self.share, self.steps = dataset, share, steps
 
@@ -36,16 +35,20 @@ class _Steps(Datasource):
         parts = [self.steps[start : start + size] for start in range(0, len(self.steps), size)]
         return [
             ReadTask(
-                partial(_build, self.dataset, self.share, part),
+                _builder(self.dataset, self.share, part),
                 BlockMetadata(num_rows=len(part), size_bytes=None, exec_stats=None, input_files=None),
             )
             for part in parts
         ]
 
 
-def _build(dataset: Dataset, share: Share, steps: list[tuple[int, range]]) -> list[pa.Table]:
-    rows = [pickle.dumps(StepData(step, samples, share.load(dataset, samples), True)) for step, samples in steps]
-    return [pa.table({"step": pa.array(rows, pa.large_binary())})]
+def _builder(stored: ray.ObjectRef, share: Share, steps: list[tuple[int, range]]) -> Callable[[], list[pa.Table]]:
+    def build() -> list[pa.Table]:
+        dataset = ray.get(stored)
+        rows = [pickle.dumps(StepData(step, samples, share.load(dataset, samples), True)) for step, samples in steps]
+        return [pa.table({"step": pa.array(rows, pa.large_binary())})]
+
+    return build
 
 
 def windows(job: Job, dataset: Dataset, request: Hungry) -> Iterator[list[bytes]]:
@@ -54,13 +57,14 @@ def windows(job: Job, dataset: Dataset, request: Hungry) -> Iterator[list[bytes]
     context.execution_options.preserve_order = True
     context.enable_progress_bars = False
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    stored = ray.put(dataset)  # once: SQuAD's is megabytes
     step_tokens = job.config.train.global_batch * job.config.data.seq_len // request.share.num_replicas
     most = max(_TASKS, _WINDOW_TOKENS // max(1, step_tokens))
     steps, size = job.batches(request.step, request.samples), _FIRST_WINDOW_STEPS
     while window := list(islice(steps, min(size, most))):
         # The workers hold every CPU, so a reader that asked for one would never run.
         rows = ray.data.read_datasource(
-            _Steps(dataset, request.share, window),
+            _Steps(stored, request.share, window),
             num_cpus=0,
             concurrency=1,
             override_num_blocks=min(_TASKS, len(window)),
