@@ -11,9 +11,9 @@ if TYPE_CHECKING:
     from raymega.errors import RaymegaError as RaymegaError
     from raymega.errors import UserError as UserError
     from raymega.exporter.folder import export as export
-    from raymega.orchestration.train import train as train
     from raymega.orchestration.evaluate import evaluate as evaluate
     from raymega.orchestration.sweep import sweep as sweep
+    from raymega.orchestration.train import train as train
     from raymega.run.run import Summary as Summary
 
 # Loaded on first use, so that `raymega --help` and each helper process import only what they need.

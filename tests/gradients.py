@@ -17,7 +17,7 @@ def one_step(job, kernels=None, mesh=None):
 def gradients(job, size=1, kernels=None):
     """Return what the step measured and each whole gradient, having checked that replicas agree to the bit."""
     results = [one_step(job, kernels)] if size == 1 else on_ranks(size, _rank_step, job)
-    whole = {}
+    whole = {}  # tied copies and replicas are compared with the one that owns each box
     for _, pieces in results:
         for name, piece in pieces.items():
             whole.setdefault(name, torch.full(piece.shape, torch.nan, dtype=piece.data.dtype))

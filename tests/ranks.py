@@ -16,7 +16,14 @@ from raymega.parallel.mesh import Mesh
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["torch.distributed.fsdp", "torch._dynamo", "raymega.orchestration.torchrun", "tests.ranks", "pytest"]
+    [
+        "torch.distributed.fsdp",
+        "torch.distributed.pipelining",
+        "torch._dynamo",
+        "raymega.orchestration.torchrun",
+        "tests.ranks",
+        "pytest",
+    ]
 )
 
 
@@ -55,7 +62,7 @@ def train_on_ranks(size, config, **kwargs):
 
 
 def mesh_for(job):
-    return Mesh.build(torch.device("cpu"), job.config.layout.tensor)
+    return Mesh.build(torch.device("cpu"), job.config.layout)
 
 
 def _main(rank, size, port, writer, function, args, kwargs):

@@ -17,7 +17,7 @@ def verify(config: ConfigFile, overrides: Overrides = None) -> None:
 
     loaded = load_config(config, overrides or ())
     workers, comparison = verify.verify(loaded)
-    print(f"{workers} worker(s) with layout.tensor={loaded.layout.tensor}, against one process.")
+    print(f"{workers} worker(s) in the job's layout, against one process.")
     _conclude(comparison)
 
 

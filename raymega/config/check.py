@@ -6,6 +6,7 @@ import re
 from raymega.config.architecture import Architecture
 from raymega.config.decode import encode, flatten
 from raymega.config.schema import ClusterConfig, Config, DenoisingTask, OptimConfig
+from raymega.config.stages import num_units
 from raymega.errors import ConfigError
 
 UNFILLED = "???"  # starts a path that an importer could not work out
@@ -80,16 +81,27 @@ def _check_layout(config: Config, model: Architecture) -> None:
                 f"layout.tensor={tensor} does not divide model.{key}={getattr(model, key)}; "
                 f"use one of {divisors(math.gcd(model.num_kv_heads, model.ffn_size))}"
             )
-    workers = config.cluster.workers
-    if isinstance(workers, int) and workers % tensor:
+    layout, workers = config.layout, config.cluster.workers
+    if layout.pipeline * layout.interleave > num_units(model):
         raise ConfigError(
-            f"cluster.workers={workers} is not a multiple of layout.tensor={tensor}; "
-            f"set cluster.workers={tensor * math.ceil(workers / tensor)}"
+            f"layout.pipeline={layout.pipeline} x layout.interleave={layout.interleave} is more stages than the "
+            f"{num_units(model) - 2} layers, the embeddings and the head can fill; lower one of them"
+        )
+    if layout.interleave > 1 and layout.pipeline == 1:
+        raise ConfigError("layout.interleave needs a pipeline; set it to 1, or raise layout.pipeline")
+    if layout.zero == 0 and layout.shard_size is not None:
+        raise ConfigError("layout.shard_size has no effect with layout.zero=0; remove one of them")
+    replica = tensor * layout.pipeline
+    what = f"layout.tensor={tensor}" + f" x layout.pipeline={layout.pipeline}" * (layout.pipeline > 1)
+    if isinstance(workers, int) and workers % replica:
+        raise ConfigError(
+            f"cluster.workers={workers} is not a multiple of {what}; "
+            f"set cluster.workers={replica * math.ceil(workers / replica)}"
         )
     if isinstance(workers, tuple) and workers[0] > workers[1]:
         raise ConfigError(f"cluster.workers={list(workers)} has its minimum above its maximum; write [min, max]")
-    if isinstance(workers, tuple) and workers[1] // tensor * tensor < workers[0]:
-        raise ConfigError(f"cluster.workers={list(workers)} holds no multiple of layout.tensor={tensor}; widen it")
+    if isinstance(workers, tuple) and workers[1] // replica * replica < workers[0]:
+        raise ConfigError(f"cluster.workers={list(workers)} holds no multiple of {what}; widen it")
 
 
 def _check_optim(optim: OptimConfig) -> None:

@@ -256,6 +256,11 @@ class LayoutConfig:
     recompute: Recompute = setting("none", "Redo attention (selective) or whole blocks (full) to save memory.")
     compile: bool | Literal["auto"] = setting("auto", "Compile each block; auto does so on a GPU.")
 
+    def replicas_per_copy(self, num_replicas: int) -> int:
+        """Return how many replicas divide one copy of the state: as many as allowed that divide their number."""
+        most = min(num_replicas, self.shard_size or num_replicas) if self.zero else 1
+        return next(size for size in range(most, 0, -1) if num_replicas % size == 0)
+
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterConfig:

@@ -20,7 +20,9 @@ class Sample:
 
     ids: Ints  # [tokens]
     fields: dict[str, NDArray[np.generic]]  # what the head needs; joined along axis 0 across a micro-batch
-    counts: dict[str, int]  # this sample's share of the denominator of each loss term; "lm/x" is a part of "lm", only logged
+    counts: dict[
+        str, int
+    ]  # this sample's share of the denominator of each loss term; "lm/x" is a part of "lm", only logged
     wanted: Ints | None = None  # ascending positions whose output the head reads; None for all
     positions: Ints | None = None  # [tokens]; None for 0, 1, 2, ...
     types: Ints | None = None  # [tokens] segment ids

@@ -2,27 +2,33 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from raymega.data.batch import MicroBatch, Share
 from raymega.engine.job import Job
-from raymega.engine.kernels import choose_kernels, choose_micro_batch
+from raymega.engine.kernels import choose_kernels
+from raymega.engine.memory import choose_micro_batch
+from raymega.engine.stages import build_stages, count_parameters
 from raymega.engine.stopwatch import Stopwatch
 from raymega.errors import CheckpointError
 from raymega.keys import derive
 from raymega.model.flops import useful_flops
 from raymega.model.init import initialise
 from raymega.model.inputs import Kernels, to_inputs
-from raymega.model.transformer import Scores, Transformer
+from raymega.model.transformer import Carry, Scores, Transformer
 from raymega.optim.layerwise import OPTIMIZERS
 from raymega.optim.norms import squared_norms
 from raymega.parallel.mesh import Mesh, to_device
 from raymega.parallel.sharding import Sharded
 from raymega.parallel.spec import Piece
+
+if TYPE_CHECKING:
+    from raymega.parallel.pipeline import Pipeline
 
 
 @dataclass(frozen=True)
@@ -50,21 +56,27 @@ def _means(terms: Sequence[str], sums: Sequence[float], counts: Sequence[float])
 
 class Engine:
     def __init__(self, job: Job, mesh: Mesh, kernels: Kernels | None = None) -> None:
-        self.job, self.mesh, self.seed = job, mesh, job.config.train.seed
-        self.kernels = kernels = kernels or choose_kernels(job, mesh.device)
-        head = job.task.head(job.model, mesh.tensor, kernels)
-        self.model = Transformer(job.model, head, mesh.tensor, kernels, job.config.layout.recompute)
-        master = torch.promote_types(kernels.dtype, torch.float32)
-        self.sharded = Sharded(self.model, self.model.all_blocks, mesh, master, kernels.dtype)
+        self.job, self.mesh, self.seed, layout = job, mesh, job.config.train.seed, job.config.layout
+        self.kernels = kernels = replace(kernels or choose_kernels(job, mesh.device), tensor=mesh.tensor)
+        stages = build_stages(job, mesh.tensor, kernels)
+        self.num_parameters = count_parameters(stages)
+        self.stages = {index: stages[index] for index in range(mesh.pipeline.rank, len(stages), mesh.pipeline.size)}
+        blocks = {index: stage.all_blocks for index, stage in self.stages.items()}
+        dtypes = (torch.promote_types(kernels.dtype, torch.float32), kernels.dtype)
+        self.sharded = Sharded(stages, blocks, mesh, dtypes, layout.zero)
         self.shards = self.sharded.shards
-        self.optimizer = OPTIMIZERS[job.config.optim.kind](self.shards, job.config.optim, mesh.world)
-        micro_batch = choose_micro_batch(job, mesh.device, sum(shard.param.numel() for shard in self.shards))
-        self.share = Share(mesh.data.rank, mesh.data.size, micro_batch)
+        self.optimizer = OPTIMIZERS[job.config.optim.kind](self.shards, job.config.optim, mesh.stage)
+        self.share = Share(mesh.data.rank, mesh.data.size, choose_micro_batch(job, mesh))
         self.stopwatch = Stopwatch(mesh.device)
+        self._pipeline = self._connect(stages) if len(stages) > 1 else None
+        # Every rank of a replica loads the batch, and every rank of its last stage has the loss. One reports them.
+        self._reports = mesh.tensor.rank == 0 and mesh.pipeline.rank == mesh.pipeline.size - 1
 
     @property
-    def num_parameters(self) -> int:
-        return sum(math.prod(shard.spec.shape) for shard in self.shards)
+    def model(self) -> Transformer:
+        """The whole network, where there is no pipeline."""
+        (model,) = self.stages.values()
+        return model
 
     def initialise(self, tick: Callable[[], None] = lambda: None) -> None:
         """Draw the first weights, and overwrite those that `model.init_from` has."""
@@ -87,21 +99,31 @@ class Engine:
         Collective over the world. The totals are read in the step's only wait for the device, and `shared` lets the
         caller add up its own numbers in the same message.
         """
-        self.sharded.drop_gradients()
+        self.sharded.prepare()
         terms = list(batches[0].counts)
         counts = self.mesh.data.sum(self._vector([sum(batch.counts[term] for batch in batches) for term in terms]))
         weights = scale / counts.clamp(min=1)
         sums = torch.zeros_like(counts)
-        for batch in batches:
-            self.sharded.before_micro_batch(last=batch is batches[-1])
+
+        def forward(stage: int, number: int, carry: Carry) -> Carry:
+            batch = batches[number]
             with self.stopwatch("forward"):
-                scores = self._forward(batch, weights * (not batch.filler), training=True)
-            with self.stopwatch("backward"):
-                scores.objective.backward()
+                output = self._forward(stage, batch, weights * (not batch.filler), carry, training=True)
+            if not isinstance(output, Scores):
+                return output
             if not batch.filler:
-                sums += torch.stack([scores.sums[term] for term in terms])
+                sums.add_(torch.stack([output.sums[term].detach() for term in terms]))
+            return (output.objective,)
+
+        if self._pipeline is not None:
+            self._pipeline.run(forward, len(batches))
+        for number in range(len(batches) if self._pipeline is None else 0):
+            (objective,) = forward(0, number, ())
+            self.sharded.before_backward(0, last=number == len(batches) - 1)
+            objective.backward()
+        self.sharded.complete_gradients()
         work = [sum(b.num_tokens for b in batches), sum(useful_flops(self.job.model, b) for b in batches)]
-        once = torch.cat([self._vector(work), sums, counts * (self.mesh.data.rank == 0)]) * (self.mesh.tensor.rank == 0)
+        once = torch.cat([self._vector(work), sums, counts * (self.mesh.data.rank == 0)]) * self._reports
         with self.stopwatch("totals"):
             totals = self.mesh.world.sum(torch.cat([self._squared_norm()[None], once, self._vector(shared)]))
             squared, tokens, flops, *rest = totals.tolist()
@@ -120,27 +142,52 @@ class Engine:
     @torch.no_grad()
     def evaluate(self, batches: Iterable[MicroBatch]) -> tuple[dict[str, float], dict[int, Any]]:
         """Return the mean of each term that had targets, and this rank's predictions. Collective over the world."""
-        self.sharded.drop_gradients()
+        self.sharded.prepare()
         totals, terms, predictions = self._vector([0.0]), [], dict[int, Any]()
         for batch in batches:
             terms = list(batch.counts)
-            scores = self._forward(batch, self._vector([1.0] * len(terms)), training=False)
-            sums = torch.stack([scores.sums[term] for term in terms]).double() * (not batch.filler)
-            totals = totals + torch.stack([sums, self._vector(list(batch.counts.values()))])
-            if not batch.filler and self.mesh.tensor.rank == 0:
+            scores, sums = self._infer(batch), self._vector([0.0] * len(terms))
+            if scores is not None and self._reports and not batch.filler:
+                sums = torch.stack([scores.sums[term] for term in terms]).double()
                 predictions.update(zip(batch.indices, scores.predictions, strict=False))
+            totals = totals + torch.stack([sums, self._vector(list(batch.counts.values())) * self._reports])
         self.sharded.release()
-        return _means(terms, *self.mesh.data.sum(totals).tolist()), predictions
+        return _means(terms, *self.mesh.world.sum(totals).tolist()), predictions
 
-    def _forward(self, batch: MicroBatch, weights: Tensor, training: bool) -> Scores:
+    def _infer(self, batch: MicroBatch) -> Scores | None:
+        """Pass one micro-batch down the stages. With no backward there is one order, so this needs no schedule."""
+        group, weights = self.mesh.pipeline, self._vector([1.0] * len(batch.counts))
+        for index, stage in self.stages.items():
+            rows = stage.carried_rows(to_inputs(batch, self.kernels, None)) if index else []
+            carry = tuple(weights.new_empty(n, self.job.model.hidden_size, dtype=self.kernels.dtype) for n in rows)
+            for part in carry:
+                dist.recv(part, group=group.handle, group_src=(index - 1) % group.size)
+            output = self._forward(index, batch, weights, carry, training=False)
+            if isinstance(output, Scores):
+                return output
+            for part in output:
+                dist.send(part.contiguous(), group=group.handle, group_dst=(index + 1) % group.size)
+        return None
+
+    def _forward(self, stage: int, batch: MicroBatch, weights: Tensor, carry: Carry, training: bool) -> Scores | Carry:
         if training and self.kernels.fused_attention:
             # The fused kernel draws from torch's generator, so a replay on the same layout needs it reseeded.
-            torch.manual_seed(derive(self.seed, "fused", batch.indices.start, self.mesh.tensor.rank))
+            torch.manual_seed(derive(self.seed, "fused", batch.indices.start, stage, self.mesh.tensor.rank))
         inputs = to_inputs(batch, self.kernels, derive(self.seed, "dropout") if training else None)
-        return self.model(inputs, dict(zip(batch.counts, weights, strict=True)))
+        return self.stages[stage](inputs, dict(zip(batch.counts, weights, strict=True)), carry)
+
+    def _connect(self, stages: Sequence[Transformer]) -> "Pipeline":
+        from raymega.parallel.pipeline import Pipeline  # slow to import
+
+        config, tensor = self.job.config, self.mesh.tensor
+        samples = min(self.share.micro_batch, -(-config.train.global_batch // self.mesh.data.size))
+        rows = self.kernels.rounded(samples * config.data.seq_len) // (tensor.size if tensor.splits_rows else 1)
+        boundary = torch.empty(rows, self.job.model.hidden_size, dtype=self.kernels.dtype, device=self.mesh.device)
+        widths = [stage.num_carried for stage in stages]
+        return Pipeline(self.mesh, widths, boundary.requires_grad_(), self.sharded.before_backward)
 
     def _squared_norm(self) -> Tensor:
-        grads = [shard.grad for shard in self.shards if shard.owned and shard.weight.numel()]
+        grads = [shard.grad for shard in self.shards if shard.owned and shard.original and shard.weight.numel()]
         return squared_norms(grads).sum() if grads else self._vector([0.0])[0]
 
     def _vector(self, values: Sequence[float]) -> Tensor:

@@ -1,4 +1,4 @@
-"""Choosing kernels and a micro-batch size for a device."""
+"""Choosing kernels and process-wide settings for a device."""
 
 import ctypes
 import resource
@@ -9,15 +9,13 @@ import torch
 from raymega.engine.job import Job
 from raymega.model.inputs import Kernels
 
-_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp64": torch.float64}
-# Beyond these, a larger micro-batch makes matrix products no faster and only takes memory.
-_CPU_TOKENS, _GPU_TOKENS = 2048, 16384
+DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp64": torch.float64}
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def choose_kernels(job: Job, device: torch.device) -> Kernels:
     config, gpu = job.config, device.type == "cuda"
-    dtype = _DTYPES.get(config.train.precision, torch.float32)
+    dtype = DTYPES.get(config.train.precision, torch.float32)
     fast = gpu and dtype != torch.float64
     return Kernels(
         device=device,
@@ -27,19 +25,6 @@ def choose_kernels(job: Job, device: torch.device) -> Kernels:
         compiled=fast if config.layout.compile == "auto" else config.layout.compile,
         row_multiple=64 if gpu else 16,
     )
-
-
-def choose_micro_batch(job: Job, device: torch.device, num_local_params: int) -> int:
-    layout, seq_len, model = job.config.layout, job.config.data.seq_len, job.model
-    if layout.micro_batch != "auto":
-        return layout.micro_batch
-    if device.type != "cuda":
-        return max(1, _CPU_TOKENS // seq_len)
-    spare = 0.8 * torch.cuda.get_device_properties(device).total_memory - 20 * num_local_params
-    values = 6 * model.hidden_size + (4 * model.hidden_size + 3 * model.ffn_size) / layout.tensor  # per token and block
-    kept = values + model.num_layers * (model.hidden_size if layout.recompute == "full" else values)
-    token_bytes = kept * _DTYPES.get(job.config.train.precision, torch.float32).itemsize
-    return max(1, int(min(_GPU_TOKENS, spare / token_bytes)) // seq_len)
 
 
 def peak_memory_bytes(device: torch.device) -> int:

@@ -35,7 +35,7 @@ class Loop:
         self.engine = Engine(job, mesh)
         self.guard = Guard(config, start.rollbacks)
         self.saver = Saver(Store(place(config.run.dir)), start.token, mesh.world, link)
-        self.stragglers = Stragglers(mesh.world.size)
+        self.stragglers = Stragglers(mesh.world.size, mesh.stage.size)
         scale = start.progress.loss_scale or LossScale.initial(config.optim.loss_scale)
         self.progress = replace(start.progress, loss_scale=scale if config.train.precision == "fp16" else None)
         self._saved_at = time.monotonic()
@@ -154,10 +154,11 @@ class Loop:
     def _summary(self) -> str:
         mesh, batch = self.engine.mesh, self.job.config.train.global_batch
         parts = self.engine.share.cut(range(batch))
-        idle = max(0, mesh.data.size - batch) * mesh.tensor.size
+        idle = max(0, mesh.data.size - batch) * mesh.tensor.size * mesh.pipeline.size
+        stages = f"x pipeline {mesh.pipeline.size} " if mesh.pipeline.size > 1 else ""
         return (
             f"{self.engine.num_parameters / 1e6:,.1f}M parameters on {self.world.size} {mesh.device.type} "
-            f"worker{'s' * (self.world.size > 1)} (tensor {mesh.tensor.size} x data {mesh.data.size}), "
+            f"worker{'s' * (self.world.size > 1)} (tensor {mesh.tensor.size} {stages}x data {mesh.data.size}), "
             f"micro-batch {len(parts[0])}" + (f"; a batch of {batch} leaves {idle} of them idle" if idle else "")
         )
 

@@ -12,7 +12,7 @@ from raymega.config.schema import Recompute
 from raymega.model.attention import Attention, Context, output_std
 from raymega.model.dropout import Noise, dropout
 from raymega.model.layers import Linear, Norm
-from raymega.parallel.collectives import enter
+from raymega.parallel.collectives import all_rows, enter, own_rows
 from raymega.parallel.mesh import Group
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -65,11 +65,13 @@ class Block(nn.Module):
         return checkpoint(self._compute, x, context, use_reentrant=False, preserve_rng_state=fused)
 
     def _compute(self, x: Tensor, context: Context) -> Tensor:
-        noise = context.outputs.noise
+        noise, tensor = context.outputs.noise, self.mlp.tensor
         if self.attention_norm is None:
             x = dropout(self.attention(x, context), self.rate, noise, 0)
         else:
-            kept = x if context.wanted is None else x.index_select(0, context.wanted)
+            kept = (
+                x if context.wanted is None else own_rows(all_rows(x, tensor).index_select(0, context.wanted), tensor)
+            )
             x = self._branch(lambda y: self.attention(y, context), self.attention_norm, x, kept, noise, 0)
         if (cross := self.cross_attention) is not None and self.cross_norm is not None:
             x = self._branch(lambda y: cross(y, context), self.cross_norm, x, x, noise, 2)

@@ -37,14 +37,19 @@ class StreamNoise:
 
     keys: tuple[int, ...]  # [samples]
     offsets: tuple[int, ...]  # [samples + 1]
+    first: int = 0  # the row at which this rank's part begins
 
     def at(self, site: int) -> "StreamNoise":
-        return StreamNoise(tuple(fold(key, site) for key in self.keys), self.offsets)
+        return StreamNoise(tuple(fold(key, site) for key in self.keys), self.offsets, self.first)
 
     def keep(self, x: Tensor, rate: float) -> Tensor:
         draws, mask = Draws(), torch.zeros(x.shape, dtype=torch.uint8)
         for key, (start, stop) in zip(self.keys, pairwise(self.offsets), strict=True):
-            mask[start:stop] = draw_keep(draws, key, rate, (stop - start, x.shape[1]))
+            low, high = max(start, self.first), min(stop, self.first + len(x))
+            if low < high:
+                mask[low - self.first : high - self.first] = draw_keep(
+                    draws, key, rate, (high - low, x.shape[1]), low - start
+                )
         return mask
 
     def apply(self, x: Tensor, rate: float, residual: Tensor | None) -> Tensor:

@@ -1,6 +1,7 @@
 """A micro-batch as tensors on the device, with the index tables that the kernels need."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 import numpy as np
@@ -12,7 +13,7 @@ from raymega.data.batch import MicroBatch
 from raymega.data.sample import Ints
 from raymega.keys import derive, fold
 from raymega.model.dropout import HashNoise, Noise, StreamNoise, mix32
-from raymega.parallel.mesh import to_device
+from raymega.parallel.mesh import Group, to_device
 
 
 @dataclass(frozen=True)
@@ -25,9 +26,11 @@ class Kernels:
     hashed_dropout: bool = False
     compiled: bool = False
     row_multiple: int = 16  # token counts are rounded up to this, so that kernels see few distinct shapes
+    tensor: Group = field(default_factory=Group)  # which may divide the rows
 
     def rounded(self, num_rows: int) -> int:
-        return -(-num_rows // self.row_multiple) * self.row_multiple
+        multiple = math.lcm(self.row_multiple, self.tensor.size if self.tensor.splits_rows else 1)
+        return -(-num_rows // multiple) * multiple
 
 
 @dataclass(frozen=True)
@@ -102,13 +105,13 @@ def _rows(
     keys: tuple[int, ...] | None,
     kernels: Kernels,
 ) -> Rows:
-    device, offsets = kernels.device, (0, *np.cumsum(lengths).tolist())
+    device, tensor, offsets = kernels.device, kernels.tensor, (0, *np.cumsum(lengths).tolist())
     noise: Noise | None = None
     if keys is not None and kernels.hashed_dropout:
         low, high = (np.repeat([key >> shift & 2**32 - 1 for key in keys], lengths) for shift in (0, 32))
-        noise = HashNoise(_copy(mix32(mix32(low ^ _counting(lengths)) ^ high), device, num_rows))
+        noise = HashNoise(tensor.part(_copy(mix32(mix32(low ^ _counting(lengths)) ^ high), device, num_rows)))
     elif keys is not None:
-        noise = StreamNoise(keys, offsets)
+        noise = StreamNoise(keys, offsets, num_rows // tensor.size * tensor.rank * tensor.splits_rows)
     return Rows(
         offsets=offsets,
         positions=_copy(positions, device, num_rows),

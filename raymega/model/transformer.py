@@ -1,4 +1,4 @@
-"""The whole network: embeddings, blocks and a task's head."""
+"""The network, or one stage of it: embeddings, blocks and a task's head."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from raymega.config.architecture import Architecture
 from raymega.config.schema import Recompute
+from raymega.config.stages import num_units
 from raymega.keys import derive, fold
 from raymega.model.attention import Context
 from raymega.model.block import Block
@@ -15,9 +16,11 @@ from raymega.model.dropout import dropout
 from raymega.model.inputs import Inputs, Kernels, Rows
 from raymega.model.layers import Norm, Table, Vocabulary
 from raymega.model.positions import RelativeBias
-from raymega.parallel.collectives import enter
+from raymega.parallel.collectives import all_rows, enter
 from raymega.parallel.mesh import Group
 from raymega.parallel.spec import Layer
+
+Carry = tuple[Tensor, ...]
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class Scores:
 
 class Head(Layer):
     """Scores the transformer's output. It must use all its parameters on every batch, even one with no targets."""
+
+    tied = False  # whether it uses the `words` that `forward` is given; in a pipeline, only then are they there
 
     def __init__(self, model: Architecture, tensor: Group, kernels: Kernels) -> None:
         super().__init__(tensor)
@@ -43,80 +48,132 @@ class Head(Layer):
 
 
 class Embeddings(nn.Module):
-    def __init__(self, model: Architecture, tensor: Group, kernels: Kernels) -> None:
+    """Without `whole`, only the words, for a tied head in another stage."""
+
+    def __init__(self, model: Architecture, tensor: Group, kernels: Kernels, whole: bool) -> None:
         super().__init__()
-        self.rate, self.dtype = model.dropout, kernels.dtype
-        hidden, std = model.hidden_size, model.init_std
+        self.rate, self.dtype, self.tensor = model.dropout, kernels.dtype, tensor
+        hidden, std, learned = model.hidden_size, model.init_std, whole and model.positions == "learned"
         self.words = Vocabulary(model, tensor)
-        self.positions = Table(model.max_positions or 0, hidden, tensor, std) if model.positions == "learned" else None
-        self.types = Table(model.num_token_types, hidden, tensor, std) if model.num_token_types else None
-        self.norm = Norm(model, tensor) if model.embedding_norm else None
+        self.positions = Table(model.max_positions or 0, hidden, tensor, std) if learned else None
+        self.types = Table(model.num_token_types, hidden, tensor, std) if whole and model.num_token_types else None
+        self.norm = Norm(model, tensor) if whole and model.embedding_norm else None
 
     def forward(self, ids: Tensor, types: Tensor | None, rows: Rows) -> Tensor:
         x = self.words(ids)
         if self.positions is not None:
-            x = x + self.positions(rows.positions)
-        if self.types is not None:
-            x = x + self.types(types)
+            x = x + self.positions(self.tensor.part(rows.positions))
+        if self.types is not None and types is not None:
+            x = x + self.types(self.tensor.part(types))
         x = x.to(self.dtype)
         return dropout(x if self.norm is None else self.norm(x), self.rate, rows.noise, derive("embeddings"))
 
 
 class Transformer(nn.Module):
-    def __init__(self, model: Architecture, head: Head, tensor: Group, kernels: Kernels, recompute: Recompute) -> None:
+    """A run of the model's units, as `config.stages` numbers them; by default, all. Names do not depend on the cut."""
+
+    def __init__(
+        self,
+        model: Architecture,
+        head: Head,
+        tensor: Group,
+        kernels: Kernels,
+        recompute: Recompute,
+        units: range | None = None,
+    ) -> None:
         super().__init__()
-        self.model, self.tensor = model, tensor
+        self.model, self.tensor, self.units = model, tensor, (units := units or range(num_units(model)))
+        depth, decoder_depth, last = model.num_layers, model.num_decoder_layers or 0, num_units(model) - 1 in units
+        layers = [layer for layer in range(depth) if 1 + layer in units]
+        decoder_layers = [layer for layer in range(decoder_depth) if 1 + depth + layer in units]
         relative, pre_norm = model.positions == "relative", model.norm_placement == "pre"
-        self.embeddings = Embeddings(model, tensor, kernels)
-        self.relative_bias = RelativeBias(model, tensor, model.causal) if relative else None
-        self.blocks = nn.ModuleList(
-            Block(model, tensor, recompute, opening=layer == 0 and not model.embedding_residual)
-            for layer in range(model.num_layers)
+        embeds = 0 in units or 0 in decoder_layers
+        self.embeddings = Embeddings(model, tensor, kernels, embeds) if embeds or (last and head.tied) else None
+        self.relative_bias = RelativeBias(model, tensor, model.causal) if relative and layers else None
+        self.blocks = nn.ModuleDict(
+            {str(n): Block(model, tensor, recompute, opening=n == 0 and not model.embedding_residual) for n in layers}
         )
-        self.norm = Norm(model, tensor) if pre_norm else None
-        depth = model.num_decoder_layers or 0
-        self.decoder_relative_bias = RelativeBias(model, tensor, causal=True) if relative and depth else None
-        self.decoder_blocks = nn.ModuleList(Block(model, tensor, recompute, decoder=True) for _ in range(depth))
-        self.decoder_norm = Norm(model, tensor) if pre_norm and depth else None
-        self.head = head
+        self.norm = Norm(model, tensor) if pre_norm and 1 + depth in units else None
+        self.decoder_relative_bias = RelativeBias(model, tensor, causal=True) if relative and decoder_layers else None
+        self.decoder_blocks = nn.ModuleDict({str(n): Block(model, tensor, recompute, True) for n in decoder_layers})
+        self.decoder_norm = Norm(model, tensor) if pre_norm and decoder_depth and last else None
+        self.head = head if last else None
         if kernels.compiled:
             _compile(self.all_blocks)
 
     @property
     def all_blocks(self) -> list[nn.Module]:
-        return [*self.blocks, *self.decoder_blocks]
+        return [*self.blocks.values(), *self.decoder_blocks.values()]
 
-    def forward(self, inputs: Inputs, weights: Mapping[str, Tensor]) -> Scores:
-        return self.head(self.encode(inputs), self.embeddings.words, inputs, weights)
+    @property
+    def num_carried(self) -> int:
+        """How many tensors the stage before passes on: one, and inside the decoder also the encoder's output."""
+        first = self.units.start
+        return 0 if first == 0 else 2 if 1 + self.model.num_layers < first < num_units(self.model) - 1 else 1
+
+    def carried_rows(self, inputs: Inputs) -> list[int]:
+        """Return how many rows each of those tensors has, on this rank."""
+        parts = self.tensor.size if self.tensor.splits_rows else 1
+        past = self.units.start - 1 - self.model.num_layers  # units of the decoder that lie behind
+        first = inputs.outputs if past > 0 or (past == 0 and self._narrows(inputs)) else inputs.rows
+        return [len(rows.positions) // parts for rows in (first, inputs.rows)][: self.num_carried]
+
+    def forward(self, inputs: Inputs, weights: Mapping[str, Tensor], carry: Carry = ()) -> Scores | Carry:
+        """`carry` is what the stage before returned, with any padding after it."""
+        carry = self._advance(inputs, carry)
+        if self.head is None:
+            return carry
+        return self.head(carry[0], self.embeddings.words if self.embeddings else None, inputs, weights)
 
     def encode(self, inputs: Inputs) -> Tensor:
-        """Return what the head reads: the output at the wanted rows, or the decoder's."""
-        x = self._first_stack(self.embeddings(inputs.ids, inputs.types, inputs.rows), inputs)
-        if inputs.decoder_ids is not None:
-            x = self._decoder(self.embeddings(inputs.decoder_ids, None, inputs.outputs), x, inputs)
-        return x * self.model.hidden_size**-0.5 if self.model.scale_logits else x
+        """Return what the head of a whole model reads: the output at the wanted rows, or the decoder's."""
+        return self._advance(inputs, ())[0]
+
+    def _advance(self, inputs: Inputs, carry: Carry) -> Carry:
+        x, *memory = [part[:rows] for part, rows in zip(carry, self.carried_rows(inputs), strict=True)] or [
+            self._embed(inputs.ids, inputs.types, inputs.rows)
+        ]
+        x = self._first_stack(x, inputs)
+        x = x if self.norm is None else self.norm(x)
+        if "0" in self.decoder_blocks:
+            x, memory = self._embed(inputs.decoder_ids, None, inputs.outputs), [x]
+        if self.decoder_blocks:
+            x = self._decoder(x, memory[0], inputs)
+        if self.head is None:
+            return (x, *memory) if self.units.stop < num_units(self.model) - 1 else (x,)
+        x = all_rows(x if self.decoder_norm is None else self.decoder_norm(x), self.tensor)
+        if inputs.wanted is not None and not self._narrows(inputs):
+            x = x.index_select(0, inputs.wanted)
+        return (x * self.model.hidden_size**-0.5 if self.model.scale_logits else x,)
+
+    def _embed(self, ids: Tensor | None, types: Tensor | None, rows: Rows) -> Tensor:
+        assert self.embeddings is not None
+        return self.embeddings(ids, types, rows)
+
+    def _narrows(self, inputs: Inputs) -> bool:
+        """If no mask or bias depends on a query's position, the last block need not compute rows that nothing reads."""
+        model = self.model
+        return inputs.wanted is not None and not (
+            model.causal or model.relative_buckets or inputs.rows.documents is not None
+        )
 
     def _first_stack(self, x: Tensor, inputs: Inputs) -> Tensor:
         bias = None if self.relative_bias is None else self.relative_bias(inputs.rows.longest)
-        # If no mask or bias depends on a query's position, the last block need not compute rows that nothing reads.
-        narrow = inputs.wanted is not None and not self.model.causal and inputs.rows.documents is None and bias is None
-        for layer, block in enumerate(self.blocks):
-            rows = _at_layer(inputs.rows, layer)
-            if narrow and layer == self.model.num_layers - 1:
+        for name, block in self.blocks.items():
+            rows = _at_layer(inputs.rows, layer := int(name))
+            if layer == self.model.num_layers - 1 and self._narrows(inputs):
                 x = block(x, Context(rows, inputs.wanted, _at_layer(inputs.outputs, layer)))
             else:
                 x = block(x, Context(rows, None, rows, bias))
-        if not narrow and inputs.wanted is not None:
-            x = x.index_select(0, inputs.wanted)
-        return x if self.norm is None else self.norm(x)
+        return x
 
     def _decoder(self, x: Tensor, memory: Tensor, inputs: Inputs) -> Tensor:
         bias = None if self.decoder_relative_bias is None else self.decoder_relative_bias(inputs.outputs.longest)
         memory = enter(memory, self.tensor)  # once, so that all layers' gradients share one reduction
-        for layer, block in enumerate(self.decoder_blocks):
-            rows = _at_layer(inputs.outputs, layer)
+        for name, block in self.decoder_blocks.items():
+            rows = _at_layer(inputs.outputs, int(name))
             x = block(x, Context(rows, None, rows, bias, memory, inputs.rows))
-        return x if self.decoder_norm is None else self.decoder_norm(x)
+        return x
 
 
 def _compile(blocks: Sequence[nn.Module]) -> None:

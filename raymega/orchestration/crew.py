@@ -41,7 +41,7 @@ class Crew:
     def assemble(self) -> tuple[bool, str] | None:
         """Work towards having every host, and on failure return whether nodes were lacking, and why."""
         if self._workers is None and self._placement.wait(_POLL_SECONDS):
-            sharded = self._placement.bundle_count > self.capacity.sizing.replica
+            sharded = self._placement.bundle_count > self.capacity.sizing.tensor
             main = partial(host_main, self.name, self.mailbox, cloudpickle.dumps(self._job.for_workers()), sharded)
             report = partial(_report_death, self.name, self.mailbox)
             self._workers = start_workers(lambda: main(), self._placement, report, self._scratch)

@@ -40,7 +40,10 @@ class _Host:
     def __init__(self, name: str, mailbox: Mailbox, job: bytes, sharded: bool) -> None:
         self.name, self.mailbox, self.pickled_job = name, mailbox, job
         # FSDP imports the compiler at its first step, which would otherwise be paid at every restart.
-        self.nursery = Nursery(name.partition("/")[0], ["torch.distributed.fsdp", "torch._dynamo"] if sharded else [])
+        self.nursery = Nursery(
+            name.partition("/")[0],
+            ["torch.distributed.fsdp", "torch.distributed.pipelining", "torch._dynamo"] if sharded else [],
+        )
         self.address = ray.util.get_node_ip_address()
         self.outbox: queue.SimpleQueue[Letter] = queue.SimpleQueue()
         self.token = ""  # of the last start

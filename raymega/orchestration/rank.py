@@ -97,9 +97,7 @@ def _train(job: Job, launch: Launch, address: str, gpu: int | None, link: _HostL
     tune_process(job, device)
     if launch.num_ranks > 1:
         _join(launch, address, device, timedelta(seconds=4 * job.config.cluster.hang_seconds + 600), link)
-    return Loop(job, launch.start, Mesh.build(device, job.config.layout.tensor), link).run(
-        partial(link.feed, job.last_step)
-    )
+    return Loop(job, launch.start, Mesh.build(device, job.config.layout), link).run(partial(link.feed, job.last_step))
 
 
 def _join(launch: Launch, address: str, device: torch.device, timeout: timedelta, link: _HostLink) -> None:

@@ -137,7 +137,7 @@ def _process_group(job: Job) -> Iterator[Mesh]:
     tune_process(job, device)
     if own := not dist.is_initialized():
         dist.init_process_group("nccl" if gpu else "gloo", timeout=timedelta(seconds=config.cluster.hang_seconds))
-    yield Mesh.build(device, config.layout.tensor)
+    yield Mesh.build(device, config.layout)
     if own:  # not after an error: it would wait for peers that are inside a collective
         dist.destroy_process_group()
 

@@ -1,11 +1,19 @@
 """The groups that a rank belongs to."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from raymega.config.schema import LayoutConfig
+
+# torch 2.13 renamed these.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 @dataclass(frozen=True)
@@ -15,6 +23,23 @@ class Group:
     rank: int = 0
     size: int = 1
     handle: dist.ProcessGroup | None = None
+    splits_rows: bool = False  # sequence parallelism: between layers, each rank holds only its part of the rows
+
+    def part(self, rows: Tensor) -> Tensor:
+        """Return this rank's rows."""
+        return rows.chunk(self.size)[self.rank] if self.splits_rows else rows
+
+    def gather(self, part: Tensor) -> Tensor:
+        """Collective: return all ranks' rows, in order."""
+        whole = part.new_empty(self.size * len(part), *part.shape[1:])
+        _all_gather(whole, part.contiguous(), group=self.handle)
+        return whole
+
+    def scatter_sum(self, whole: Tensor) -> Tensor:
+        """Collective: return this rank's rows of the sum."""
+        part = whole.new_empty(len(whole) // self.size, *whole.shape[1:])
+        _reduce_scatter(part, whole.contiguous(), group=self.handle)
+        return part
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Collective: add up `tensor`, in place if it is contiguous, and return it."""
@@ -39,20 +64,47 @@ class Mesh:
     world: Group = field(default_factory=Group)
     tensor: Group = field(default_factory=Group)
     data: Group = field(default_factory=Group)
+    pipeline: Group = field(default_factory=Group)
+    stage: Group = field(default_factory=Group)  # all ranks that hold the same layers
     replicas: DeviceMesh | None = None  # the data group, as FSDP wants it
+    shard_size: int = 1  # neighbouring replicas that divide one copy of the state
 
     @classmethod
-    def build(cls, device: torch.device, tensor_size: int) -> "Mesh":
+    def build(cls, device: torch.device, layout: LayoutConfig) -> "Mesh":
         """Collective over the default process group."""
         size = dist.get_world_size() if dist.is_initialized() else 1
         if size == 1:
             return cls(device)
-        grid = init_device_mesh(device.type, (size // tensor_size, tensor_size), mesh_dim_names=("data", "tensor"))
+        num_replicas = size // (layout.tensor * layout.pipeline)
+        shard_size = layout.replicas_per_copy(num_replicas)
+        shape = (layout.pipeline, num_replicas // shard_size, shard_size, layout.tensor)
+        grid = init_device_mesh(device.type, shape, mesh_dim_names=("pipeline", "copy", "shard", "tensor"))
+        tensor = Group(grid.get_local_rank("tensor"), layout.tensor, grid.get_group("tensor"))
+        numbers = np.arange(size).reshape(layout.pipeline, num_replicas, layout.tensor)
+        return cls(
+            device,
+            world=Group(dist.get_rank(), size, dist.group.WORLD),
+            tensor=replace(tensor, splits_rows=layout.sequence_parallel and layout.tensor > 1),
+            data=_own_group(numbers.transpose(0, 2, 1).reshape(-1, num_replicas)),
+            pipeline=Group(grid.get_local_rank("pipeline"), layout.pipeline, grid.get_group("pipeline")),
+            stage=_own_group(numbers.reshape(layout.pipeline, -1)),
+            replicas=grid["shard"] if shard_size == num_replicas else grid["copy", "shard"],
+            shard_size=shard_size,
+        )
 
-        def group(name: str) -> Group:
-            return Group(grid.get_local_rank(name), grid[name].size(), grid.get_group(name))
+    def among(self, pipeline_ranks: tuple[int, ...]) -> Group:
+        """Return this rank's counterparts at those places in the pipeline. Collective over the world."""
+        return _own_group(np.arange(self.world.size).reshape(self.pipeline.size, -1)[list(pipeline_ranks)].T)
 
-        return cls(device, Group(dist.get_rank(), size, dist.group.WORLD), group("tensor"), group("data"), grid["data"])
+
+def _own_group(table: NDArray[np.integer]) -> Group:
+    """Make a group of each row, and return the one that holds this rank."""
+    if table.shape[1] == 1:
+        return Group()
+    if table.shape[1] == dist.get_world_size():
+        return Group(dist.get_rank(), table.shape[1], dist.group.WORLD)
+    handle, _ = dist.new_subgroups_by_enumeration(table.tolist())
+    return Group(dist.get_rank(handle), table.shape[1], handle) if dist.get_rank() in table else Group()
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:

@@ -41,8 +41,9 @@ def shrink(config: Config, run_dir: str, steps: int, overrides: Mapping[str, Any
     model, layout = Architecture.of(config, vocab_size=1), config.layout
     kv_heads = layout.tensor * min(2, model.num_kv_heads // layout.tensor)
     heads = kv_heads * min(2, model.num_heads // model.num_kv_heads)
+    depth = max(2, layout.pipeline * layout.interleave)
     small = {
-        "model.num_layers": min(model.num_layers, 2),
+        "model.num_layers": min(model.num_layers, depth),
         "model.hidden_size": heads * _HEAD_SIZE,
         "model.num_heads": heads,
         "model.num_kv_heads": kv_heads,
@@ -51,7 +52,7 @@ def shrink(config: Config, run_dir: str, steps: int, overrides: Mapping[str, Any
         "model.attention_kernel": "keyed",
         "data.seq_len": min(config.data.seq_len, _MAX_SEQ_LEN),
         "optim.lr": min(config.optim.lr, _MAX_LR),
-        "model.num_decoder_layers": model.num_decoder_layers and min(model.num_decoder_layers, 2),
+        "model.num_decoder_layers": model.num_decoder_layers and min(model.num_decoder_layers, depth),
         "model.init_from": None,
         "optim.warmup_fraction": None,
         "optim.min_lr": 0,

@@ -24,6 +24,7 @@ class BertHead(Head):
         # Megatron's head is exact beside blocks that use the tanh form, which no model in transformers can express.
         self.gelu = ACTIVATIONS["gelu_tanh" if model.activation == "gelu_tanh" else "gelu"]
         self.norm = Norm(model, tensor)
+        self.tied = model.tied_head
         self.words = None if model.tied_head else Vocabulary(model, tensor)
         self.bias = self.declare("bias", ParamSpec((model.vocab_size,), 0, VOCAB_MULTIPLE))
         self.pooler = Linear(hidden, hidden, tensor, std=std) if pairs else None

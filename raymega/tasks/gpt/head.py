@@ -15,6 +15,7 @@ from raymega.parallel.mesh import Group
 class GptHead(Head):
     def __init__(self, model: Architecture, tensor: Group, kernels: Kernels) -> None:
         super().__init__(model, tensor, kernels)
+        self.tied = model.tied_head
         self.words = None if model.tied_head else Vocabulary(model, tensor)
 
     def forward(self, x: Tensor, words: Vocabulary, inputs: Inputs, weights: Mapping[str, Tensor]) -> Scores:

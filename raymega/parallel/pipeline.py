@@ -1,0 +1,90 @@
+"""Running a rank's stages with torch's pipeline schedules.
+
+gloo and NCCL match messages differently, so a schedule written here could pass every CPU test and hang on GPUs. The
+library's need fixed shapes at each boundary, so only the tensors that cross one are padded.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed import pipelining
+
+from raymega.errors import TrainingError
+from raymega.parallel.mesh import Mesh
+
+Carry = tuple[Tensor, ...]
+Forward = Callable[[int, int, Carry], Carry]  # (stage, micro-batch, input); the last stage returns its objective
+BeforeBackward = Callable[[int, bool], None]  # (stage, whether it is the last micro-batch)
+
+
+class Pipeline:
+    """`widths[s]` is the number of tensors that stage `s` takes, each shaped like `boundary`."""
+
+    def __init__(self, mesh: Mesh, widths: Sequence[int], boundary: Tensor, before_backward: BeforeBackward) -> None:
+        self.mesh, self.widths, self.boundary, self.before_backward = mesh, widths, boundary, before_backward
+        self._schedules: Mapping[int, Any] = {}
+        self._forward: Forward | None = None
+
+    def run(self, forward: Forward, count: int) -> None:
+        """Run forward and backward on `count` micro-batches. Collective over the pipeline group."""
+        if count not in self._schedules:
+            self._schedules = {count: self._schedule(count)}  # only one: each holds its own receive buffers
+        self._forward, numbers = forward, torch.arange(count)
+        first = (numbers,) if self.mesh.pipeline.rank == 0 else ()
+        try:
+            self._schedules[count].step(*first, target=numbers, return_outputs=False, number=numbers)
+        except RuntimeError as error:
+            raise error.__cause__ or error from None  # the library wraps whatever a stage raised
+        finally:
+            self._forward = None
+
+    def call(self, stage: int, number: int, carry: Carry) -> Carry:
+        assert self._forward is not None
+        outputs = self._forward(stage, number, carry if stage else ())
+        if stage == len(self.widths) - 1:
+            return outputs
+        if max(map(len, outputs)) > len(self.boundary):
+            raise TrainingError("a sample is longer than data.seq_len, which a pipeline cannot pass on")
+        return tuple(F.pad(x, (0, 0, 0, len(self.boundary) - len(x))) for x in outputs)
+
+    def _schedule(self, count: int) -> Any:
+        group, last = self.mesh.pipeline, len(self.widths) - 1
+        stages = []
+        for index in range(group.rank, last + 1, group.size):
+            # Declared, or the library would run an extra forward to find them.
+            takes = (self.boundary,) * self.widths[index] if index else (torch.zeros(1, dtype=torch.long),)
+            gives = (self.boundary,) * self.widths[index + 1] if index < last else (self.boundary[0, 0],)
+            stage = _Stage(_Call(self, index), index, last + 1, self.mesh.device, takes, gives, group=group.handle)
+            stage.before_backward = lambda number, index=index: self.before_backward(index, number == count - 1)
+            stages.append(stage)
+        options: dict[str, Any] = {"loss_fn": lambda output, _: output, "scale_grads": False}
+        if len(stages) == 1:
+            single = pipelining.Schedule1F1B if count >= group.size else pipelining.ScheduleGPipe
+            return single(stages[0], count, **options)
+        in_rounds = count >= group.size and count % (count // group.size) == 0
+        return (pipelining.ScheduleInterleaved1F1B if in_rounds else pipelining.ScheduleLoopedBFS)(
+            stages, count, **options
+        )
+
+
+class _Call(nn.Module):
+    """Hides FSDP from the library, which would otherwise put off every reduction to the end."""
+
+    def __init__(self, pipeline: Pipeline, stage: int) -> None:
+        super().__init__()
+        self.pipeline, self.stage = pipeline, stage
+
+    def forward(self, *carry: Tensor, number: Tensor) -> Tensor | Carry:
+        outputs = self.pipeline.call(self.stage, int(number), carry)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+
+class _Stage(pipelining.PipelineStage):
+    before_backward: Callable[..., None]
+
+    def backward_one_chunk(self, bwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
+        self.before_backward(bwd_chunk_id)
+        return super().backward_one_chunk(bwd_chunk_id, *args, **kwargs)

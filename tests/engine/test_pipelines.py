@@ -1,0 +1,81 @@
+"""Pipelines, sequence parallelism and every level of sharding give one process's run."""
+
+import pytest
+import torch
+
+from raymega.config.architecture import Architecture
+from raymega.config.stages import cut_stages
+from raymega.engine.engine import Engine
+from tests.gradients import assert_same_step, gradients
+from tests.ranks import mesh_for, on_ranks, train_on_ranks
+from tests.tiny import column, tiny_config, tiny_job
+
+RUN = {"model__num_layers": 4, "train__steps": 10, "run__eval_every": 2}
+ALL_THREE = {"layout": {"tensor": 2, "pipeline": 2, "sequence_parallel": True, "micro_batch": 2}}
+# One run passes through them all, two steps in each, so each layout also loads another's checkpoint.
+LAYOUTS = [
+    (2, {"layout": {"pipeline": 2, "micro_batch": 2, "recompute": "full"}}),
+    (3, {"layout": {"pipeline": 3, "micro_batch": 5}}),
+    (2, {"layout": {"pipeline": 2, "interleave": 3, "micro_batch": 2}}),
+    (8, ALL_THREE),
+    (1, {}),
+]
+
+
+@pytest.mark.parametrize(("kind", "optimizer"), [("bert", "lans"), ("gpt", "adamw"), ("ul2", "adamw")])
+def test_a_run_that_moves_through_every_layout_is_the_same_run(corpus, tmp_path, kind, optimizer):
+    settings = RUN | {"optim__kind": optimizer}
+    train_on_ranks(1, tiny_config(corpus, kind, tmp_path / "one", **settings))
+    for number, (size, layout) in enumerate(LAYOUTS, 1):
+        train_on_ranks(
+            size, tiny_config(corpus, kind, tmp_path / "many", run__stop_at_step=2 * number, **settings, **layout)
+        )
+    for key in ("loss", "grad_norm", "valid_loss", "tokens"):
+        assert column(tmp_path / "many", key) == pytest.approx(column(tmp_path / "one", key), abs=1e-9, rel=0)
+
+
+@pytest.mark.parametrize(
+    ("size", "kind", "layout", "settings"),
+    [
+        (2, "gpt", {"zero": 0, "micro_batch": 2}, {}),
+        (2, "ul2", {"zero": 3, "micro_batch": 2, "recompute": "full"}, {}),
+        (4, "bert", {"zero": 2, "shard_size": 2, "micro_batch": 1}, {}),
+        (4, "ul2", {"zero": 3, "pipeline": 2, "interleave": 3, "micro_batch": 1}, {"model__positions": "learned"}),
+        (2, "gpt", {"pipeline": 2, "interleave": 2, "micro_batch": 8}, {"model__style": "llama"}),
+        (2, "gpt", {"tensor": 2, "sequence_parallel": True}, {"task__eod_mask_loss": True}),
+        (2, "bert", {"tensor": 2, "sequence_parallel": True}, {"model__style": "bert"}),
+    ],
+)
+def test_gradients_equal_one_process(corpus, size, kind, layout, settings):
+    ours = gradients(tiny_job(corpus, kind, layout=layout, **settings), size)
+    assert_same_step(gradients(tiny_job(corpus, kind, **settings)), ours, 1e-12)
+
+
+def test_a_pipeline_in_fp16_is_near_one_process(corpus):
+    ours = gradients(tiny_job(corpus, "ul2", train__precision="fp16", layout={"pipeline": 2, "micro_batch": 2}), 2)
+    assert_same_step(gradients(tiny_job(corpus, "ul2")), ours, 4e-3)
+
+
+def embeddings_after(job, steps):
+    engine = Engine(job, mesh_for(job))
+    engine.initialise()
+    for step in range(steps):
+        measured = engine.backward(engine.share.load(job.data.train, range(8 * step, 8 * step + 8)))
+        engine.update(1e-2, step + 1, measured.grad_norm)
+    return next(shard.weight for shard in engine.shards if shard.name == "embeddings.words.weight")
+
+
+def test_tied_embeddings_stay_bit_identical_across_stages(corpus):
+    job = tiny_job(corpus, "ul2", train__precision="fp32", layout={"pipeline": 2, "micro_batch": 2})
+    first_a, first_b, last_a, last_b = on_ranks(4, embeddings_after, job, 6)
+    assert torch.equal(first_a, last_a) and torch.equal(first_b, last_b) and not torch.equal(first_a, first_b)
+
+
+def test_stages_are_balanced_by_cost(corpus):
+    config = tiny_config(corpus, "gpt", model__num_layers=10, model__hidden_size=1024, layout__pipeline=3)
+    # With this vocabulary the head costs as much as four blocks.
+    assert [len(stage) for stage in cut_stages(config, Architecture.of(config, 50_257))] in (
+        [6, 5, 1],
+        [6, 4, 2],
+        [5, 5, 2],
+    )
