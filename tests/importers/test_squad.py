@@ -35,6 +35,11 @@ def test_its_arguments(tmp_path):
         convert(squad, tmp_path / "job.sh", SCRIPT.replace("${1:-2}", "$(count_gpus)"))
 
 
+def test_a_preset_with_hyphens(tmp_path):
+    text = PRESETS.splitlines()[0].replace("small_", "a100-80g_")
+    assert convert(squad, tmp_path / "presets.sh", text, preset="a100-80g_4gpu_fp32").values["cluster.workers"] == 4
+
+
 def test_presets_in_both_orders(tmp_path):
     draft = convert(squad, tmp_path / "presets.sh", PRESETS, preset="small_4gpu_fp32")
     config = config_of(draft)

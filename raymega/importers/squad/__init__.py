@@ -5,6 +5,7 @@ import re
 from raymega.errors import UserError
 from raymega.importers.draft import Draft
 from raymega.importers.readers import flag_sheet
+from raymega.importers.sheet import Sheet
 from raymega.importers.source import Source
 from raymega.importers.squad.flags import SWITCHES, map_flags
 from raymega.importers.squad.presets import has_presets, read_preset
@@ -16,26 +17,25 @@ def matches(source: Source) -> bool:
 
 def convert(source: Source) -> Draft:
     draft = Draft("squad")
-    if not _starts_program(source.text):
-        flags, workers = read_preset(source, draft)
-    elif (launch := source.launch) is None:
+    read = _read_command if _starts_program(source.text) else read_preset
+    map_flags(source, *read(source, draft))
+    return draft
+
+
+def _read_command(source: Source, draft: Draft) -> tuple[Sheet, int]:
+    if (launch := source.launch) is None:
         raise UserError(f"{source.path} starts no Python program; import the script that runs run_squad.py")
-    elif source.preset is not None:
+    if source.preset is not None:
         raise UserError(
             f"{source.path} has no presets; drop --preset, and give its arguments as --var 1=... --var 2=..."
         )
-    else:
-        flags, workers = flag_sheet(source, launch, draft, SWITCHES), launch.world_size
-        if workers is None:
-            raise UserError(
-                f"{source.path}, line {launch.line}: the batch is per GPU, and the number of GPUs is not known; "
-                "give the variable that holds it with --var NAME=VALUE"
-            )
-        draft.map(
-            f"{' '.join(launch.launchers) or 'python'}: {workers} ranks", {"cluster.workers": workers}, launch.line
+    if (workers := launch.world_size) is None:
+        raise UserError(
+            f"{source.path}, line {launch.line}: the batch is per GPU, and the number of GPUs is not known; "
+            "give the variable that holds it with --var NAME=VALUE"
         )
-    map_flags(source, flags, workers)
-    return draft
+    draft.map(f"{' '.join(launch.launchers) or 'python'}: {workers} ranks", {"cluster.workers": workers}, launch.line)
+    return flag_sheet(source, launch, draft, SWITCHES), workers
 
 
 def _starts_program(text: str) -> bool:

@@ -18,7 +18,7 @@ _WARMUP_AT = 4  # where later versions of run_squad.sh take the warm-up
 
 
 def has_presets(text: str) -> bool:
-    function = re.search(r"^[ \t]*(function[ \t]+\w+|\w+[ \t]*\(\))", text, re.MULTILINE)
+    function = re.search(r"^[ \t]*(function[ \t]+\w+|[\w.-]+[ \t]*\(\))", text, re.MULTILINE)
     return bool(function and re.search(r"\becho\b", text) and re.search(r"\bsquad_dir=", text, re.IGNORECASE))
 
 
