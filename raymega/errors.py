@@ -18,6 +18,10 @@ class ConfigError(UserError):
     """A setting is unknown, malformed, or at odds with another."""
 
 
+class OutOfMemory(ConfigError):
+    """A worker could not allocate a tensor."""
+
+
 class DataError(UserError):
     """A corpus or tokenizer is missing, damaged or unsuitable."""
 

@@ -56,7 +56,8 @@ class Faulty(Gpt):
         raise ZeroDivisionError("a bug in the task")
 
     def exhaust_memory(self, scores, head, x):
-        x.new_empty(2**50)
+        x.new_empty(2**50 if len(x) > 2 * 24 else 0)  # more than two samples do not fit
+        return scores
 
     def sleep_for_ever(self, scores, head, x):
         time.sleep(10**6)

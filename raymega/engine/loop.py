@@ -30,6 +30,10 @@ class Loop:
     """Every method that steps, evaluates or loads is collective over the world."""
 
     def __init__(self, job: Job, start: Start, mesh: Mesh, link: Link) -> None:
+        if start.micro_batch is not None:
+            job = replace(
+                job, config=replace(job.config, layout=replace(job.config.layout, micro_batch=start.micro_batch))
+            )
         self.job, self.start, self.world, self.link = job, start, mesh.world, link
         config = job.config
         self.engine = Engine(job, mesh)
@@ -45,7 +49,7 @@ class Loop:
     def run(self, feed: Feed) -> Ended:
         if damage := self._load():
             return Ended("damaged", self.progress.step, damage)
-        self._tell(Loaded(self.world.size, self._summary()))
+        self._tell(self._loaded())
         if self.start.save_first:
             self._save(last=False)
         dataset = self.job.training_data(self.progress)
@@ -151,16 +155,17 @@ class Loop:
             dist.all_gather_object(damage, damage[self.world.rank])
         return next(filter(None, damage), None)
 
-    def _summary(self) -> str:
+    def _loaded(self) -> Loaded:
         mesh, batch = self.engine.mesh, self.job.config.train.global_batch
         parts = self.engine.share.cut(range(batch))
         idle = max(0, mesh.data.size - batch) * mesh.tensor.size * mesh.pipeline.size
         stages = f"x pipeline {mesh.pipeline.size} " if mesh.pipeline.size > 1 else ""
-        return (
+        summary = (
             f"{self.engine.num_parameters / 1e6:,.1f}M parameters on {self.world.size} {mesh.device.type} "
             f"worker{'s' * (self.world.size > 1)} (tensor {mesh.tensor.size} {stages}x data {mesh.data.size}), "
             f"micro-batch {len(parts[0])}" + (f"; a batch of {batch} leaves {idle} of them idle" if idle else "")
         )
+        return Loaded(self.world.size, len(parts[0]), summary)
 
     def _tell(self, message: Message) -> None:
         """Send what every rank knows, once."""

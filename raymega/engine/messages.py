@@ -17,6 +17,7 @@ class Start:
     checkpoint: str | None = None  # None starts from fresh weights
     save_first: bool = False  # a branch copies its origin, so that it no longer depends on it
     rollbacks: tuple[tuple[int, int], ...] = ()  # first and last step of each stretch whose updates are left out
+    micro_batch: int | None = None  # in place of `auto`, after a larger one ran out of memory
     seconds_left: float = math.inf  # until run.stop_after_minutes
 
 
@@ -25,6 +26,7 @@ class Loaded:
     """Every rank holds its state."""
 
     workers: int
+    micro_batch: int  # the largest that a rank will hold
     summary: str
 
 

@@ -5,7 +5,7 @@ import re
 import torch
 import torch.distributed as dist
 
-from raymega.errors import MEMORY_ADVICE, ConfigError, RaymegaError
+from raymega.errors import MEMORY_ADVICE, OutOfMemory, RaymegaError
 
 
 def explain(error: BaseException) -> RaymegaError | None:
@@ -13,7 +13,7 @@ def explain(error: BaseException) -> RaymegaError | None:
     if isinstance(error, RaymegaError):
         return error
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
-        return ConfigError(f"a worker ran out of memory. {MEMORY_ADVICE}")
+        return OutOfMemory(f"a worker ran out of memory. {MEMORY_ADVICE}")
     return None
 
 

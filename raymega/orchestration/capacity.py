@@ -8,6 +8,7 @@ from typing import Any
 import ray
 from ray._private.state import available_resources_per_node, state
 from ray.data._internal.cluster_autoscaler.default_autoscaling_coordinator import get_or_create_autoscaling_coordinator
+from ray.data._internal.stats import get_or_create_stats_actor
 
 from raymega.config.schema import Config
 from raymega.errors import ConfigError
@@ -82,7 +83,10 @@ class Capacity:
         if self._embedded or time.monotonic() - self._requested_at < _REQUEST_SECONDS:
             return
         self._requested_at = time.monotonic()
-        self._coordinator = self._coordinator or get_or_create_autoscaling_coordinator()
+        if self._coordinator is None:
+            self._coordinator = get_or_create_autoscaling_coordinator()
+            # This actor lives for ever on the node that first uses Ray Data. A worker's would never be released.
+            get_or_create_stats_actor()
         group = {name: amount * self.sizing.tensor for name, amount in self.bundle.items()}
         self._coordinator.request_resources.remote(
             requester_id=self._requester,

@@ -1,5 +1,6 @@
 """Ray Data builds a rank's batches ahead of time. It runs the data function; it never chooses who gets what."""
 
+import os
 import pickle
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -53,6 +54,7 @@ def _builder(stored: ray.ObjectRef, share: Share, steps: list[tuple[int, range]]
 
 def windows(job: Job, dataset: Dataset, request: Hungry) -> Iterator[list[bytes]]:
     """Yield pickled `StepData`, in order, a window at a time. Readers run on this node, beside its page cache."""
+    os.environ["RAY_DATA_USAGE_DISABLED"] = "1"  # its collector is an actor that would keep this node from idling
     context = DataContext.get_current()
     context.execution_options.preserve_order = True
     context.enable_progress_bars = False

@@ -4,7 +4,7 @@ import tempfile
 import time
 
 from raymega.engine.messages import Ended
-from raymega.errors import MEMORY_ADVICE, TrainingError
+from raymega.errors import MEMORY_ADVICE, OutOfMemory, TrainingError
 from raymega.orchestration.attempt import Attempt, Fault
 from raymega.orchestration.capacity import Capacity
 from raymega.orchestration.crew import Crew
@@ -125,6 +125,8 @@ class Supervisor:
 
     def _survive(self, fault: Fault) -> None:
         """Record a fault, or raise if trying again is pointless. Lost nodes never use up the retries."""
+        if isinstance(fault.error, OutOfMemory) and self.run.shrink_micro_batch():
+            return
         if fault.error is not None:
             raise fault.error
         if self.run.step > self._furthest:
@@ -133,6 +135,13 @@ class Supervisor:
         alive = self.capacity.slots({})
         counted = [each for each in (*self._faults, fault) if each.kind != "lost" or each.node in alive]
         self._faults.append(fault)
+        # A CPU that runs out of memory kills the process instead, so that is the last thing to try.
+        if (
+            sum("SIGKILL" in each.message for each in counted) > self.cluster.max_restarts
+            and self.run.shrink_micro_batch()
+        ):
+            self._faults = []
+            return
         if sum(each.kind == "error" for each in counted) > 1 or len(counted) > self.cluster.max_restarts:
             advice = f"\nThe system sends SIGKILL when memory runs out. {MEMORY_ADVICE}" * ("SIGKILL" in fault.message)
             count = f"{len(counted)} failures" if len(counted) > 1 else "one failure"

@@ -65,7 +65,8 @@ class Run:
         self._workers, self._lost_steps = 0, 0
         self._last_step_at = time.time()
         self._returning: tuple[int, str] | None = None  # the old size, until the first step after a restart
-        self._cause = ""
+        self._cause, self._micro_batch = "", 0
+        self._micro_batch_limit: int | None = None
         self._deadline = time.monotonic() + 60 * (job.config.run.stop_after_minutes or math.inf)
         self._announced: set[str] = set()
 
@@ -90,9 +91,19 @@ class Run:
         token = uuid.uuid4().hex[:8]
         self.commits.begin(token, origin.progress.step)
         checkpoint = None if origin.folder is None else str(origin.folder)
+        seconds_left = self._deadline - time.monotonic()
+        rollbacks = self.info.rollbacks
         return Start(
-            token, origin.progress, checkpoint, origin.branched, self.info.rollbacks, self._deadline - time.monotonic()
+            token, origin.progress, checkpoint, origin.branched, rollbacks, self._micro_batch_limit, seconds_left
         )
+
+    def shrink_micro_batch(self) -> bool:
+        """After running out of memory: halve an automatic micro-batch, and return whether there was one to halve."""
+        if self.job.config.layout.micro_batch != "auto" or self._micro_batch < 2:
+            return False
+        self._micro_batch_limit = self._micro_batch = self._micro_batch // 2
+        self.disrupted("out_of_memory", f"A worker ran out of memory; trying a micro-batch of {self._micro_batch}.")
+        return True
 
     def handle(self, message: Message) -> None:
         if isinstance(message, Metrics):
@@ -160,7 +171,7 @@ class Run:
         self.recorder.event("start", f"{how}: {message.summary}.", step=step, workers=message.workers, ranks=self.ranks)
         if self._workers and self._returning is None:
             self._returning = (self._workers, self._cause)
-        self.step, self._workers = step, message.workers
+        self.step, self._workers, self._micro_batch = step, message.workers, message.micro_batch
 
     def _metrics(self, message: Metrics) -> None:
         record = message.record

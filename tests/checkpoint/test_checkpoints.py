@@ -53,8 +53,9 @@ def half(corpus, tmp_path):
 @pytest.mark.parametrize("kind", ["bert", "gpt", "ul2"])
 def test_a_run_continues_under_any_layout_with_its_moments(corpus, tmp_path, kind):
     train_on_ranks(1, tiny_config(corpus, kind, tmp_path / "one", **STEPS))
-    for stop, size, tensor in [(2, 4, 2), (4, 3, 1), (6, 4, 4), (8, 1, 1)]:
-        config = tiny_config(corpus, kind, tmp_path / "many", run__stop_at_step=stop, layout__tensor=tensor, **STEPS)
+    layouts = [(4, {"tensor": 2, "pipeline": 2}), (3, {}), (4, {"tensor": 4}), (4, {"pipeline": 4})]
+    for stop, (size, layout) in zip((2, 4, 6, 8), layouts, strict=True):
+        config = tiny_config(corpus, kind, tmp_path / "many", run__stop_at_step=stop, layout=layout, **STEPS)
         train_on_ranks(size, config)
         ours, theirs = (whole_tensors(tmp_path / run / f"checkpoints/step-00000{stop}") for run in ("many", "one"))
         assert any(name.startswith("exp_avg_sq/") for name in ours)

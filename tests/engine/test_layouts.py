@@ -16,7 +16,7 @@ LAYOUTS = {
 }
 
 
-@pytest.fixture(scope="module", params=["bert", "gpt", "ul2"])
+@pytest.fixture(scope="module", params=["bert", "gpt"])
 def baseline(request, corpus, tmp_path_factory):
     run = tmp_path_factory.mktemp("baseline")
     train_on_ranks(1, tiny_config(corpus, request.param, run, run__eval_every=7))

@@ -42,6 +42,13 @@ def test_running_out_of_memory_is_reported_once_with_advice(ray_cluster, corpus,
     assert len(events(tmp_path, "start")) == 1
 
 
+def test_an_automatic_micro_batch_shrinks_until_it_fits_and_learns_the_same(ray_cluster, corpus, tmp_path):
+    raymega.train(tiny_config(corpus, "gpt", tmp_path / "ray"), task=Faulty("exhaust_memory", range(2, 99)))
+    assert [event["message"][-2:] for event in events(tmp_path / "ray", "out_of_memory")] == ["4.", "2."]
+    train_on_ranks(1, tiny_config(corpus, "gpt", tmp_path / "one"))
+    assert column(tmp_path / "ray") == pytest.approx(column(tmp_path / "one"), abs=1e-9, rel=0)
+
+
 def test_ctrl_c_saves_and_a_dead_driver_blocks_nobody(corpus, tmp_path):
     folder = tmp_path / "run"
     settings = {"train__steps": 10**6, "run__checkpoint_every": 10, "run__mlflow": True, "optim__lr": 1e-4}

@@ -34,7 +34,7 @@ class StopOnceStreamed:
 
 
 def test_ray_data_streams_the_batches_that_one_process_builds(ray_cluster, corpus, tmp_path):
-    job = tiny_job(corpus, "bert", tmp_path, cluster__workers=2, train__steps=10**6, optim__lr=0)
+    job = tiny_job(corpus, "bert", tmp_path, cluster__workers=2, layout__pipeline=2, train__steps=10**6, optim__lr=0)
     watcher = StopOnceStreamed()
     with pytest.raises(Interrupted, match="saved at step"):
         train_on_ray(job, watcher.stop, [watcher])
@@ -47,7 +47,12 @@ def test_ray_data_streams_the_batches_that_one_process_builds(ray_cluster, corpu
 
 def test_a_run_on_four_workers_is_the_same_and_is_in_mlflow(ray_cluster, corpus, tmp_path):
     train_on_ranks(1, tiny_config(corpus, "gpt", tmp_path / "one"))
-    settings = {"cluster__workers": 4, "layout__tensor": 2, "run__mlflow": True, "run__checkpoint_every": 15}
+    settings = {
+        "cluster__workers": 4,
+        "layout": {"tensor": 2, "pipeline": 2},
+        "run__mlflow": True,
+        "run__checkpoint_every": 15,
+    }
     summary = raymega.train(tiny_config(corpus, "gpt", tmp_path / "ray", **settings))
 
     assert column(tmp_path / "ray") == pytest.approx(column(tmp_path / "one"), abs=1e-9, rel=0)
