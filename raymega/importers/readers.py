@@ -5,9 +5,9 @@ from pathlib import PurePosixPath
 
 from raymega.config.check import UNFILLED
 from raymega.config.decode import flatten
-from raymega.errors import UserError
 from raymega.importers.draft import Draft
 from raymega.importers.launch import Launch
+from raymega.importers.loose_json import parse_json
 from raymega.importers.sheet import Cell, Sheet
 from raymega.importers.shell import Word
 from raymega.importers.source import Source
@@ -45,22 +45,12 @@ def _takes(flag: str, values: list[Word], word: Word, switches: str) -> bool:
 
 def json_sheet(source: Source, path: str, draft: Draft) -> Sheet | None:
     """Return the side file at `path`, or None if it is not found."""
-    import json5
-
     text = source.side_text(path.removeprefix(f"{UNFILLED} "))
     if text is None:
         return None
     name = PurePosixPath(path).name
-    try:
-        data = json5.loads(text)
-        flat = flatten(data) if isinstance(data, dict) else None
-    except (ValueError, RecursionError) as error:
-        problem = str(error).replace("<string>:", "line ") if isinstance(error, ValueError) else "it nests too deeply"
-        raise UserError(f"{path}, which {source.path} names, is not JSON: {problem}; correct it") from None
-    if flat is None:
-        raise UserError(f"{path}, which {source.path} names, holds no JSON object; is it the right file?")
     cells = {}
-    for key, value in flat.items():
+    for key, value in flatten(parse_json(text, path)).items():
         at = text.find(f'"{key.rpartition(".")[2]}"', max(0, text.find(f'"{key.partition(".")[0]}"')))
         cells[key] = Cell(value, text.count("\n", 0, at) + 1 if at >= 0 else None, name)
     return Sheet(draft, name, cells)

@@ -68,7 +68,7 @@ def test_missing_side_files_are_assumed(read):
 
 @pytest.mark.parametrize(
     ("engine", "message"),
-    [("{\n,", "engine.json.*line 2"), ("[]", "no JSON object"), ({"train_batch_size": "x"}, "engine.json, line 2")],
+    [("{\n,", "engine.json.*line 2"), ("[]", "not a JSON object"), ({"train_batch_size": "x"}, "engine.json, line 2")],
 )
 def test_a_damaged_side_file(read, engine, message):
     with pytest.raises(UserError, match=message):
