@@ -61,7 +61,7 @@ def check_logits(folder: Path, target: Target, source: Source, config: Config, d
 def _checkpoint_logits(source: Source, config: Config, kernels: Kernels, samples: list[Sample]) -> Logits:
     model, mesh = Architecture.of(config, source.num_rows), Mesh()
     network = Transformer(model, task_of(config).head(model, mesh.tensor, kernels), mesh.tensor, kernels, "none")
-    shards = Sharded(network, network.all_blocks, mesh, kernels.dtype, kernels.dtype).shards
+    shards = Sharded([network], {0: network.all_blocks}, mesh, (kernels.dtype, kernels.dtype), zero=0).shards
     copy_weights(source, shards, source.num_rows, lambda: None)
     return own_logits(network, kernels, samples)
 

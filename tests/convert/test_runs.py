@@ -79,7 +79,7 @@ def test_an_export_agrees_on_padded_text(corpus, phase_one, tmp_path):
     ],
 )
 def test_what_was_trained_in_parts_exports_and_comes_back(corpus, tmp_path, kind, name, settings):
-    run = trained(corpus, tmp_path / "run", kind, workers=2, layout__tensor=2, **settings)
+    run = trained(corpus, tmp_path / "run", kind, workers=4, layout__tensor=2, layout__pipeline=2, **settings)
     done = raymega.export(run / "checkpoints" / "step-000002", tmp_path / "out")
     assert done.class_name == name and done.difference < 1e-4
     task = {key: value for key, value in settings.items() if key.startswith("task")}
