@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from raymega.orchestration.evaluate import evaluate as evaluate
     from raymega.orchestration.sweep import sweep as sweep
     from raymega.orchestration.train import train as train
+    from raymega.planner.plan import plan as plan
     from raymega.run.run import Summary as Summary
 
 # Loaded on first use, so that `raymega --help` and each helper process import only what they need.
@@ -25,6 +26,7 @@ _HOMES = {
     "evaluate": "orchestration.evaluate",
     "export": "exporter.folder",
     "load_config": "config.load",
+    "plan": "planner.plan",
     "sweep": "orchestration.sweep",
     "train": "orchestration.train",
 }

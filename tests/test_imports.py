@@ -23,7 +23,7 @@ ORDER = [
     "run",
     "search",
     "orchestration",
-    "rehearsal",
+    "planner rehearsal",
     "cli",
     "__init__ __main__",
 ]
@@ -52,6 +52,7 @@ def test_imports_point_one_way():
     ("module", "absent"),
     [
         ("raymega.cli.main", "torch ray numpy mlflow"),
+        ("raymega.planner.report", "torch ray mlflow transformers"),
         ("raymega.orchestration.supervisor", "torch mlflow transformers"),
         ("raymega.orchestration.rank", "ray mlflow pandas transformers torch._dynamo"),
         ("raymega.orchestration.torchrun", "ray mlflow psutil pydantic transformers"),

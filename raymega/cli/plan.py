@@ -1,0 +1,45 @@
+"""`raymega plan`."""
+
+import json
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from raymega.cli.arguments import ConfigFile, Json, Overrides
+
+if TYPE_CHECKING:
+    from raymega.planner.plan import Plan
+
+Devices = Annotated[
+    str | None, typer.Option(metavar="COUNTxNAME", help="Size for these, such as 32xA100-80GB.", show_default=False)
+]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Also play a step on fake tensors, and compare ranks' calls.")]
+
+
+def plan(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    devices: Devices = None,
+    dry_run: DryRun = False,
+    as_json: Json = False,
+) -> None:
+    """Check and size a job without running it: memory, layouts and time. The data need not exist."""
+    import raymega
+    from raymega.planner.report import describe
+
+    made = raymega.plan(config, overrides or (), devices=devices)
+    if as_json:
+        print(json.dumps(made.as_dict() | ({"dry_run": _play(made)} if dry_run else {})))
+        return
+    print(describe(made), flush=True)
+    if dry_run:
+        print(f"\n{_play(made)}")
+
+
+def _play(made: "Plan") -> str:
+    from raymega.planner.dry_run import dry_run
+
+    # With the planned micro-batch, since `auto` would size it for this machine.
+    config = replace(made.job.config, layout=made.cost.layout)
+    return str(dry_run(replace(made.job, config=config), made.workers))

@@ -1,0 +1,110 @@
+"""What one layout costs: memory, traffic and time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from raymega.config.schema import LayoutConfig
+from raymega.config.stages import unit_costs
+from raymega.engine.footprint import Footprint, Stage
+from raymega.engine.job import Job
+from raymega.engine.memory import USABLE, Memory, Split, fit_micro_batch, peak_memory
+from raymega.planner.devices import Device
+
+EFFICIENCY = 0.5  # of the nominal rate, on large matrices
+LINK_EFFICIENCY = 0.7
+_HALF_SPEED_TOKENS = 1024  # a GPU reaches half of that efficiency with this many tokens in a micro-batch
+_EXPOSED = 0.5  # of the data group's traffic; the rest overlaps with computing
+_REPEATED = {"none": 1.0, "selective": 1.05, "full": 4 / 3}
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """Bytes that a rank sends in a step, to each of its groups."""
+
+    tensor: int
+    pipeline: int
+    data: int
+
+
+@dataclass(frozen=True)
+class Cost:
+    layout: LayoutConfig  # with a number for its micro-batch
+    split: Split
+    memory: Memory
+    traffic: Traffic  # each the most of any rank
+    seconds: float  # for a step
+    fits: bool
+
+
+def cost_of(job: Job, layout: LayoutConfig, workers: int, device: Device, step_flops: float) -> Cost:
+    footprint = Footprint(replace(job.config, layout=layout), job.model, device.gpu)
+    replicas, size = workers // (layout.tensor * layout.pipeline), layout.micro_batch
+    size = fit_micro_batch(footprint, replicas, device.memory_bytes) if size == "auto" else size
+    split = Split.of(job.config.train.global_batch, replicas, size)
+    memory = peak_memory(footprint, split)
+    traffic = Traffic(
+        *(round(max(sent(footprint, split, stages) for stages in footprint.ranks)) for sent in _GROUP_TRAFFIC)
+    )
+    seconds = _computing(footprint, split, device, step_flops) + _waiting(layout, traffic, workers, device)
+    fits = memory.total <= USABLE * device.memory_bytes
+    return Cost(replace(layout, micro_batch=split.samples), split, memory, traffic, seconds, fits)
+
+
+def _computing(footprint: Footprint, split: Split, device: Device, step_flops: float) -> float:
+    """The seconds of the busiest rank, with those in which the pipeline fills and drains."""
+    config, layout = footprint.config, footprint.config.layout
+    costs, batch = unit_costs(config, footprint.model), config.train.global_batch
+    busiest = max(sum(costs[unit] for stage in stages for unit in stage.units) for stages in footprint.ranks)
+    flops = step_flops * -(-batch // split.replicas) / batch * busiest / sum(costs) / layout.tensor
+    tokens = split.samples * config.data.seq_len
+    efficiency = EFFICIENCY * tokens / (tokens + _HALF_SPEED_TOKENS * device.gpu)
+    bubble = 1 + (layout.pipeline - 1) / (split.count * layout.interleave)
+    return flops * _REPEATED[layout.recompute] * bubble / (efficiency * device.flops(config.train.precision))
+
+
+def _waiting(layout: LayoutConfig, traffic: Traffic, workers: int, device: Device) -> float:
+    def speed(span: int) -> float:
+        return 1e9 * LINK_EFFICIENCY * (device.link if span <= device.per_node else device.network)
+
+    return (
+        traffic.tensor / speed(layout.tensor)
+        + traffic.pipeline / speed(workers)
+        + _EXPOSED * traffic.data / speed(workers // layout.pipeline)
+    )
+
+
+def _ring(size: int) -> float:
+    """The share of a tensor that each rank sends to gather or scatter it. A sum is one of each."""
+    return (size - 1) / size
+
+
+def _tensor_traffic(footprint: Footprint, split: Split, stages: Sequence[Stage]) -> float:
+    """Each branch makes one sum in forward and one in backward, and recomputing repeats the first."""
+    model, layout, lengths = footprint.model, footprint.config.layout, footprint.lengths
+    encoder = sum(1 <= unit <= model.num_layers for stage in stages for unit in stage.units)
+    decoder = sum(len(stage.blocks) for stage in stages) - encoder
+    rows = split.count * split.samples * (2 * encoder * lengths.tokens + 3 * decoder * lengths.decoder)
+    sums = 3 if layout.recompute == "full" else 2
+    return rows * model.hidden_size * footprint.compute * sums * 2 * _ring(layout.tensor)
+
+
+def _pipeline_traffic(footprint: Footprint, split: Split, stages: Sequence[Stage]) -> float:
+    """Activations onward, their gradients back, and the gradient of an embedding that another rank has too."""
+    holders = sum(any(stage.words for stage in each) for each in footprint.ranks)
+    words = max(stage.words for stage in stages) / footprint.config.layout.replicas_per_copy(split.replicas)
+    crossing = split.count * split.samples * footprint.boundary * sum(stage.carried for stage in stages)
+    return crossing + words * footprint.master * 2 * _ring(holders)
+
+
+def _data_traffic(footprint: Footprint, split: Split, stages: Sequence[Stage]) -> float:
+    layout = footprint.config.layout
+    shards = layout.replicas_per_copy(split.replicas)
+    blocks, root = sum(sum(stage.blocks) for stage in stages), sum(stage.root for stage in stages)
+    block_gathers, root_gathers = (2 * split.count, split.count) if layout.zero == 3 else (1, 1)
+    gathered = blocks * footprint.compute * block_gathers + root * footprint.master * root_gathers
+    gradients = (blocks + root) * footprint.master
+    reduced = gradients * (split.count if layout.zero >= 2 else 1)
+    return (gathered + reduced) * _ring(shards) + gradients / shards * 2 * _ring(split.replicas // shards)
+
+
+_GROUP_TRAFFIC = (_tensor_traffic, _pipeline_traffic, _data_traffic)

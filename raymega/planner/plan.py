@@ -1,0 +1,166 @@
+"""`raymega.plan`: the size of a job, worked out without running it."""
+
+import math
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from raymega.config.batches import samples_within
+from raymega.config.load import ConfigSource, Overrides, load_config
+from raymega.config.schema import Config
+from raymega.data.batch import collate
+from raymega.data.stream import Stream
+from raymega.engine.footprint import all_shapes
+from raymega.engine.job import Job
+from raymega.errors import UserError
+from raymega.model.flops import useful_flops
+from raymega.orchestration.sizing import Sizing
+from raymega.planner.cost import EFFICIENCY, LINK_EFFICIENCY, Cost, cost_of
+from raymega.planner.devices import Device, parse_devices, this_cpu
+from raymega.planner.layouts import rank_layouts
+from raymega.planner.sketch import sketch
+
+_PROBED_SAMPLES = 256
+_USUAL_GPU = "A100-80GB"
+
+
+@dataclass(frozen=True)
+class Corpus:
+    path: str
+    samples: int | None  # that the run takes from it; None if that depends on data that is not there
+    passes: float | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Totals are for the whole run."""
+
+    job: Job = field(repr=False)
+    parameters: int
+    steps: int
+    samples: int
+    tokens: int
+    flops: float
+    corpora: list[Corpus]
+    checkpoint_bytes: int
+    workers: int
+    device: Device
+    cost: Cost  # of the config's own layout
+    layouts: list[Cost]  # the alternatives, best first
+    assumptions: list[str]
+    refusals: list[str]  # what `train` would stop at
+
+    @property
+    def memory_bytes_per_rank(self) -> int:
+        """The peak of the rank that holds most."""
+        return self.cost.memory.total
+
+    def hours(self, cost: Cost) -> float:
+        return cost.seconds * self.samples / self.job.config.train.global_batch / 3600
+
+    def as_dict(self) -> dict[str, Any]:
+        plain = ("parameters", "steps", "samples", "tokens", "flops", "checkpoint_bytes", "workers")
+        return {name: getattr(self, name) for name in plain} | {
+            "vocab_size": self.job.model.vocab_size,
+            "corpora": [asdict(corpus) for corpus in self.corpora],
+            "device": self.device.name,
+            "device_memory_bytes": self.device.memory_bytes,
+            **self._describe(self.cost),
+            "layouts": [self._describe(cost) for cost in self.layouts],
+            "assumptions": self.assumptions,
+            "refusals": self.refusals,
+        }
+
+    def _describe(self, cost: Cost) -> dict[str, Any]:
+        return {
+            "layout": asdict(cost.layout),
+            "replicas": cost.split.replicas,
+            "micro_batches": cost.split.count,
+            "memory_bytes_per_rank": cost.memory.total,
+            "memory_bytes": asdict(cost.memory),
+            "fits": cost.fits,
+            "traffic_bytes_per_step": asdict(cost.traffic),
+            "seconds_per_step": cost.seconds,
+            "hours": self.hours(cost),
+        }
+
+
+def plan(config: ConfigSource, overrides: Overrides = (), *, devices: str | None = None) -> Plan:
+    """Size a job, for `devices` such as "32xA100-80GB" or else for the config's workers. The data need not exist.
+
+    Raises `UserError` for settings that contradict each other. What else `train` would refuse is in `refusals`.
+    """
+    loaded, device, said = _place(load_config(config, overrides), devices)
+    made = sketch(loaded)
+    job, workers, train = made.job, Sizing.of(loaded).minimum, made.job.config.train
+    probe = collate(job.data.train.samples(range(count := _probe_size(job))), range(count))
+    samples, sample_flops = samples_within(train, made.steps), useful_flops(job.model, probe) / count
+    parameters = sum(map(math.prod, all_shapes(job.config.task, job.model).values()))
+    return Plan(
+        job=job,
+        parameters=parameters,
+        steps=made.steps,
+        samples=samples,
+        tokens=samples * probe.num_tokens // count,
+        flops=samples * sample_flops,
+        corpora=_corpora(loaded, job, samples),
+        checkpoint_bytes=3 * parameters * (8 if train.precision == "fp64" else 4),  # weights and two moments
+        workers=workers,
+        device=device,
+        cost=cost_of(job, job.config.layout, workers, device, sample_flops * train.global_batch),
+        layouts=rank_layouts(job, workers, device, sample_flops * train.global_batch),
+        assumptions=[*made.assumptions, *said, *_device_assumptions(job.config, device)],
+        refusals=made.refusals,
+    )
+
+
+def _probe_size(job: Job) -> int:
+    return max(1, min(_PROBED_SAMPLES, 2**20 // job.config.data.seq_len))
+
+
+def _place(config: Config, devices: str | None) -> tuple[Config, Device, list[str]]:
+    """Settle the device and the number of workers."""
+    if devices is None:
+        sizing = Sizing.of(config)
+        gpu = config.cluster.device == "cuda"
+        device = parse_devices(_USUAL_GPU)[1] if gpu else this_cpu(sizing.minimum)
+        said = [f"The workers are taken to be {_USUAL_GPU if gpu else 'CPUs like this one'}; --devices names others."]
+        if sizing.maximum > sizing.minimum:
+            said.append(f"The run is sized at its fewest workers, {sizing.minimum}, where each holds most.")
+        return config, device, said
+    (count, device), layout = parse_devices(devices), config.layout
+    if count % (replica := layout.tensor * layout.pipeline):
+        raise UserError(
+            f"--devices {devices} is not a multiple of layout.tensor={layout.tensor} x layout.pipeline="
+            f"{layout.pipeline}; use {replica * -(-count // replica)} devices, or change the layout"
+        )
+    return replace(config, cluster=replace(config.cluster, workers=count)), device, []
+
+
+def _corpora(config: Config, job: Job, samples: int) -> list[Corpus]:
+    paths, weights, train = config.data.paths, config.data.weights, job.data.train
+    if not isinstance(train, Stream):
+        shares = weights or ((1.0,) if len(paths) == 1 else ())
+        counts = [round(samples * share / sum(shares)) for share in shares] or [None] * len(paths)
+        return [Corpus(path, taken, None) for path, taken in zip(paths, counts, strict=False)]
+    if len(train.sources) != len(paths):  # the task made one source of all its files
+        return [Corpus(", ".join(paths), samples, samples / train.size)]
+    return [
+        Corpus(path, taken, taken / source.size if source else 0.0)
+        for path, taken, source in zip(paths, train.taken(samples), train.sources, strict=True)
+    ]
+
+
+def _device_assumptions(config: Config, device: Device) -> list[str]:
+    precision = config.train.precision
+    said = [
+        f"Time takes up to {EFFICIENCY:.0%} of {device.flops(precision) / 1e12:g} TFLOP/s in {precision}, and "
+        f"{LINK_EFFICIENCY:.0%} of {device.link:g} GB/s within a node of {device.per_node} and {device.network:g} GB/s "
+        "between nodes. It leaves out start-up, evaluation and saving."
+    ]
+    if device.gpu:
+        said.append("Predictions for GPUs have never been compared with a GPU.")
+    if precision == "bf16" and not device.bf16:
+        said.append(f"{device.name} has no bf16 hardware, so these times need train.precision=fp16.")
+    if config.layout.tensor > device.per_node:
+        said.append(f"layout.tensor={config.layout.tensor} needs that many devices in one node.")
+    return said

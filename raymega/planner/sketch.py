@@ -1,0 +1,154 @@
+"""A `Job` from a config that `train` might refuse: its data may be missing, or its paths unfilled."""
+
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from raymega.config.architecture import Architecture
+from raymega.config.check import UNFILLED, check
+from raymega.config.decode import encode, flatten
+from raymega.config.load import load_config
+from raymega.config.schema import Config, DenoisingTask, RunConfig
+from raymega.convert.locate import places_of
+from raymega.data.assemble import check_weights
+from raymega.data.sample import Datasets
+from raymega.data.tokenizer import load_tokenizer
+from raymega.engine.job import Job, plan_job
+from raymega.errors import CheckpointError, UserError
+from raymega.planner.synthetic import Synthetic
+from raymega.storage import place
+from raymega.tasks.denoising.markers import add_markers
+from raymega.tasks.denoising.mixture import mixture
+from raymega.tasks.task import task_of
+
+if TYPE_CHECKING:
+    from raymega.model.inputs import Kernels
+    from raymega.model.transformer import Head
+    from raymega.parallel.mesh import Group
+
+_VOCABULARIES = {
+    "bert": (30_522, "BERT's"),
+    "squad": (30_522, "BERT's"),
+    "gpt": (50_257, "GPT-2's"),
+    "t5": (32_128, "T5's"),
+    "ul2": (32_128, "T5's"),
+}
+_SQUAD_QUESTIONS, _SOME_SAMPLES, _ENDLESS = 87_599, 10**6, 10**15
+
+
+@dataclass(frozen=True)
+class Sketch:
+    job: Job
+    steps: int  # may be 0, which a job's may not
+    assumptions: list[str]
+    refusals: list[str]  # what `train` would stop at
+
+
+def sketch_job(config: Config) -> tuple[Job, list[str]]:
+    """Return a job and what was assumed to make it. Without data, it trains on full-length random samples."""
+    made = sketch(config)
+    return made.job, made.assumptions
+
+
+def sketch(config: Config) -> Sketch:
+    """Raise `UserError` only for settings that contradict each other."""
+    stand_in, train = _StandIn(config), config.train
+    config = _fill_blanks(config, stand_in)
+    if empty := train.steps == 0 or (train.samples or _ENDLESS) < (train.rampup or [train.global_batch])[0]:
+        stand_in.refusals.append("the run has no whole step; raise train.steps or train.samples")
+        config = replace(config, train=replace(train, steps=1, samples=None))
+    check(config)
+    check_weights(config.data)
+    if isinstance(config.task, DenoisingTask):
+        mixture(config.task)
+    config = _spare_download(config, stand_in.assumptions)
+    try:
+        job = plan_job(config, stand_in)
+    except CheckpointError as error:
+        stand_in.refusals.append(str(error))
+        stand_in.assumptions.append("model.init_from cannot be used, so the model's shape is the config's alone.")
+        job = plan_job(_from_scratch(config), stand_in)
+    assumptions, refusals = (list(dict.fromkeys(said)) for said in (stand_in.assumptions, stand_in.refusals))
+    return Sketch(replace(job, task=task_of(config)), 0 if empty else job.steps, assumptions, refusals)
+
+
+@dataclass
+class _StandIn:
+    """A `Task` that opens the real data if it can, and else makes some up."""
+
+    config: Config
+    named: bool = True  # whether the config says where its data is
+    assumptions: list[str] = field(default_factory=list)
+    refusals: list[str] = field(default_factory=list)
+
+    def load(self, config: Config) -> Datasets:
+        if self.named and config.task.kind == "squad" and not place(config.data.paths[0]).stat():
+            self.refusals.append(f"{config.data.paths[0]} does not exist")  # its loader asks for a tokenizer first
+        elif self.named:
+            try:
+                return task_of(config).load(config)
+            except UserError as error:
+                self.refusals.append(str(error))
+        self.assumptions.append("Without the data, every sample is taken to fill data.seq_len.")
+        vocab_size = config.model.vocab_size or self._vocab_size(config)
+        return Datasets(Synthetic(config, vocab_size, self._size(config)), None, None, vocab_size, None, {})
+
+    def head(self, model: Architecture, tensor: "Group", kernels: "Kernels") -> "Head":
+        return task_of(self.config).head(model, tensor, kernels)
+
+    def _vocab_size(self, config: Config) -> int:
+        data, task = config.data, config.task
+        if data.tokenizer is not None:
+            try:
+                tokenizer = load_tokenizer(data.tokenizer, merges=data.merges, lowercase=data.lowercase)
+                return (add_markers(tokenizer, task)[0] if isinstance(task, DenoisingTask) else tokenizer).vocab_size
+            except UserError as error:
+                self.refusals.append(str(error))
+        size, whose = _VOCABULARIES[task.kind]
+        self.assumptions.append(f"The vocabulary is taken to be {whose} {size:,} tokens; model.vocab_size sets it.")
+        return size
+
+    def _size(self, config: Config) -> int:
+        train = config.train
+        if train.epochs is None:
+            return _ENDLESS
+        if train.steps or train.samples:
+            self.assumptions.append("train.epochs is taken not to end the run early.")
+            return _ENDLESS
+        size = _SQUAD_QUESTIONS if config.task.kind == "squad" else _SOME_SAMPLES
+        whose = "one for each question of SQuAD v1.1" if config.task.kind == "squad" else "which is only a guess"
+        self.assumptions.append(f"An epoch is taken to be {size:,} samples, {whose}.")
+        return size
+
+
+def _fill_blanks(config: Config, stand_in: _StandIn) -> Config:
+    """Return a config without what `check` refuses for being unfinished, and note each such thing."""
+    changes: dict[str, Any] = {"unsupported": []}
+    stand_in.refusals += [f"the imported script asks for what raymega lacks: {each}" for each in config.unsupported]
+    for key, value in flatten(encode(replace(config, unsupported=()))).items():
+        if any(str(item).startswith(UNFILLED) for item in (value if isinstance(value, list) else [value])):
+            stand_in.refusals.append(f"{key} is still to be filled in ({value})")
+            changes[key] = {"run.dir": RunConfig.dir, "run.experiment": RunConfig.experiment}.get(key)
+    if not config.data.paths:
+        stand_in.refusals.append("data.paths is not set")
+    if not config.data.paths or "data.paths" in changes:
+        count = len(config.data.paths or config.data.weights or [1])
+        changes["data.paths"] = [f"corpus-{number}" for number in range(count)]
+    stand_in.named = not changes.keys() & {"data.paths", "data.tokenizer"}
+    return load_config(config, changes)
+
+
+def _spare_download(config: Config, assumptions: list[str]) -> Config:
+    """Weights that are not at hand are fetched only if nothing else tells the model's shape."""
+    model, spec = config.model, config.model.init_from
+    if spec is None or None in (model.num_layers, model.hidden_size, model.num_heads):
+        return config
+    if any(found.stat() or found.entries() for found in places_of(spec)):
+        return config
+    assumptions.append(f"model.init_from={spec} is not on this machine, and is taken to have the config's shape.")
+    if config.task.kind == "squad" and config.data.tokenizer is None and place(config.data.paths[0]).stat():
+        config = replace(config, data=replace(config.data, tokenizer=spec))
+    return _from_scratch(config)
+
+
+def _from_scratch(config: Config) -> Config:
+    return replace(config, model=replace(config.model, init_from=None))
