@@ -56,7 +56,7 @@ class Trial:
         self.await_("First node", began, lambda: self.workers()[0] > 0)
         self.await_("First step", began, lambda: bool(self.lines("metrics")))
         self.await_(
-            "20 steps on 4 workers", began, lambda: sum(x.get("workers") == 4 for x in self.lines("metrics")) > 19
+            "20 steps on 2 workers", began, lambda: sum(x.get("workers") == 2 for x in self.lines("metrics")) > 19
         )
         print(f"Worker nodes: {self.workers()[0]}")
 
@@ -80,7 +80,7 @@ class Trial:
 
     def await_(self, what: str, since: float, condition: Callable[[], bool]) -> None:
         while not condition():
-            assert time.monotonic() - since < 300, f"{what}: never\n{self.ray_job('logs', 'scaled')}"
+            assert time.monotonic() - since < 300, f"{what}: never\n{self.ray_job('logs', 'scaled')[-2000:]}"
             time.sleep(1)
         print(f"{what}: after {time.monotonic() - since:.0f} s", flush=True)
 
@@ -96,7 +96,7 @@ def main() -> None:
         autoscaling_cluster(REPOSITORY / "cluster/local.yaml", REPOSITORY, args.version) as environment,
     ):
         trial = Trial(environment, Path(runs))
-        trial.refuse("never fit", "--", *JOB, "cluster.workers=5")
+        trial.refuse("never fit", "--", *JOB, "cluster.workers=3")
         unset = "--runtime-env-json=" + json.dumps({"env_vars": {"RAYMEGA_RUNS": ""}})
         trial.refuse("would vanish", "--working-dir=experiments", unset, "--", "python", "bert_large.py", *SMALL)
         if not args.refusals:

@@ -20,7 +20,7 @@ available_node_types:
     max_workers: 0
     node_config: {}
   worker:
-    resources: {CPU: 2, object_store_memory: 104857600}
+    resources: {CPU: 1, object_store_memory: 104857600}
     min_workers: 0
     max_workers: 2
     node_config: {}
