@@ -21,8 +21,10 @@ from raymega.config.schema import (
 
 CONFIG = Config(
     task=BertTask(),
-    model=ModelConfig(num_layers=12, hidden_size=1024, num_heads=16, max_positions=512),
-    data=DataConfig(seq_len=512, split="949,50,1"),
+    model=ModelConfig(
+        num_layers=12, hidden_size=1024, num_heads=16, max_positions=512, dropout=0.1, attention_dropout=0.1
+    ),
+    data=DataConfig(seq_len=512, split="949,50,1", lowercase=True),
     optim=OptimConfig(
         lr=1e-4, min_lr=1e-5, warmup_steps=9900, decay_steps=990_000, loss_scale=LossScaleConfig(initial=2**32)
     ),

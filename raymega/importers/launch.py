@@ -111,6 +111,8 @@ def unwrap(command: Command) -> Launch | None:
             return Launch(word, words[index + 1 :], tuple(name for name, _ in groups), options, command.doubt)
         elif python and word.text == "-c":
             return None
+        elif python and word.text in ("-m", "-u"):
+            continue
         elif groups:
             groups[-1][1].append(word)
         elif word.unknown:

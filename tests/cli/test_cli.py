@@ -33,7 +33,7 @@ def test_a_mistake_exits_with_2_and_one_line(tmp_path, arguments, message):
 
 @pytest.mark.parametrize("file", EXPERIMENTS, ids=lambda file: file.stem)
 def test_each_experiment_is_a_valid_job(file):
-    config = load_config(runpy.run_path(str(file))["CONFIG"], ["data.paths=shards"])
+    config = load_config(runpy.run_path(str(file))["CONFIG"], ["data.paths=shards", "train.steps=10"])
     check(config)
     assert config.run.dir == f"runs/{file.stem.replace('_', '-')}"
 

@@ -150,7 +150,8 @@ def mutant(rng):
     return text
 
 
-def test_a_damaged_script_is_interpreted_or_refused():
+def test_a_damaged_script_is_interpreted_or_refused(monkeypatch):
+    monkeypatch.setattr("raymega.importers.shell.state.MAX_WORK", 2000)
     rng = random.Random(0)
     for _ in range(200):
         try:

@@ -13,6 +13,7 @@ from raymega.importers.shell.syntax import Node
 Branch = Callable[[], Status]
 
 _STATEMENTS = ("command", "list", "pipeline", "negated_command", "subshell", "function_definition")
+_PREPARATIONS = tuple(f"`{name}`" for name in ("cd", "pushd", "mkdir", "source", ".", "module", "conda", "echo", "set"))
 
 
 class Jump(Exception):
@@ -80,7 +81,7 @@ class Flow(ABC):
         left, right = statements(node.children)
         status, outcome = self.run(left), list[Status]()
         conjunction = bool(node.all("&&"))
-        if conjunction and isinstance(status, str) and status.endswith("would have to run"):
+        if conjunction and isinstance(status, str) and status.startswith(_PREPARATIONS):
             return both(status, self.run(right))  # in `cd x && train`, the script counts on success
 
         def second() -> Status:

@@ -191,10 +191,18 @@ class _Shell(Flow):
                 state.variables[f"{name}[]"] = {}
             if found:
                 assign(state, f"{name}=$(({found[4]}))" if "i" in options else token.text)
-                if name in self.given and state.why(state.get(name) or ""):
-                    state.set(name, self.given[name])
-                elif (why := state.why(text := state.get(name) or "")) and len(text) == 1 and "--var" not in why:
-                    state.set(name, state.unknown(text, f"{why}; give it with --var {name}=VALUE"))
+                self._supply(name)
+
+    def _supply(self, name: str) -> None:
+        """After an assignment, let the user's value stand in for an unknown one, or say that it could."""
+        state, text = self.state, self.state.get(name) or ""
+        why = state.why(text)
+        if why and name in self.given:
+            state.set(name, self.given[name])
+        elif why and MARK.match(text) and " " not in text and "--var" not in why:
+            state.set(name, state.unknown(text, f"{why}; give it with --var {name}=VALUE"))
+        elif name in self.given and self.given[name] not in text:
+            self.notes.append(f"The script sets {name} itself, on line {state.line}, which replaces --var {name}.")
 
     def _dispatch(self, texts: list[str], words: list[Word], environment: list[Token], given: str | None) -> Status:
         name, line = texts[0], words[0].line

@@ -11,7 +11,7 @@ from raymega.importers.shell.script import Word
 from raymega.importers.shell.tokens import ShellError
 
 MAX_LENGTH = 2**18  # of one value
-MAX_WORK = 200_000  # statements and words, with a share for each long value
+MAX_WORK = 100_000  # statements and words, with a share for each long value
 
 MARK = re.compile("[\U000f0000-\U000fffff]")
 _FIRST_MARK, _MAX_MARKS = 0xF0000, 0xFFFF

@@ -10,8 +10,6 @@ from typing import Any
 
 from raymega.importers.shell.tokens import MAX_NESTING, ShellError, Token, tokenize
 
-MAX_TOKENS = 100_000
-
 _OPENERS = {"if", "then", "elif", "else", "while", "until", "do", "{", "!"}  # a command may follow these
 _KEYWORDS = _OPENERS | {"fi", "done", "}", "for", "case", "esac", "function"}
 
@@ -30,8 +28,6 @@ class Node:
 
 def parse(text: str, line: int = 1) -> Node:
     tokens = tokenize(text, line)
-    if len(tokens) > MAX_TOKENS:
-        raise ShellError(f"the script has over {MAX_TOKENS:,} words", line)
     tokens.append(Token("operator", "\n", tokens[-1].line if tokens else line))
     outline, owners = "", []  # `owners` has the token of each character
     for index, part in enumerate(_outline(tokens)):

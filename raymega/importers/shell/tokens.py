@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 MAX_NESTING = 40
+MAX_TOKENS = 50_000
 
 _GAP = re.compile(r"(?:[ \t]|\\\n)+|#[^\n]*")
 _OPERATOR = re.compile(r";;&|;;|;&|&&|\|\||\|&|[;&|()\n]")
 _REDIRECT = re.compile(r"(\d?(?:<<<|<<-|<<|>>|>&|<&|>\||<>|[<>](?!\())|&>>?)(?:[ \t]|\\\n)*")
 _PLAIN = re.compile(r"[^ \t\n;&|()<>'\"`$\\]+")
-_HERE = re.compile(r"<<-?[ \t]*['\"\\]?([A-Za-z_]\w*)['\"]?[^\n]*\n")
+_HERE = re.compile(r"(?<!<)<<-?[ \t]*['\"\\]?([A-Za-z_]\w*+)[^\n]{0,1000}\n")
 _TEST_END = re.compile(r"\s\]\](?![^\s;&|)])")
 _CLOSERS = {"(": ")", "{": "}", "[": "]"}
 
@@ -45,6 +46,8 @@ def tokenize(text: str, line: int = 1) -> list[Token]:
             except ShellError as error:
                 raise ShellError(str(error), line) from None
             tokens.append(token)
+            if len(tokens) > MAX_TOKENS:
+                raise ShellError(f"the script has over {MAX_TOKENS:,} words", line)
             if token.operator.lstrip("0") in ("<<", "<<-"):
                 waiting.append(token)
             while waiting and token.text == "\n":
@@ -128,8 +131,10 @@ def _nested_end(text: str, at: int, depth: int, quoted: bool) -> int | None:
         elif opener == "(" and char == "#" and text[at - 1] in " \t\n(":
             at = text.find("\n", at) % (len(text) + 1)
         elif opener == "(" and char == "<" and (here := _HERE.match(text, at)):
-            last = re.compile(rf"^\s?[ \t]*{here[1]}\b", re.MULTILINE).search(text, here.end())
-            at = last.end() if last else at + 2
+            last = re.compile(rf"^[ \t]*{here[1]}\b", re.MULTILINE).search(text, here.end())
+            if last is None:
+                return None
+            at = last.end()
         else:
             at += 1
     return None

@@ -1,0 +1,97 @@
+"""From a command's words to a sheet of flags."""
+
+import re
+
+from raymega.config.check import UNFILLED
+from raymega.errors import UserError
+from raymega.importers.draft import Draft
+from raymega.importers.launch import Launch
+from raymega.importers.megatron.flags import COMBINED_SWITCHES, LISTS, MAPPED, RENAMED, RETIRED, SWITCHES
+from raymega.importers.sheet import Cell, Sheet
+from raymega.importers.shell import Word
+
+_FLAG = re.compile(r"(--[A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL)
+_MAX_FLAGS = 2000
+
+
+class Flags(Sheet):
+    """A sheet that also has each flag's values one by one."""
+
+    def __init__(self, draft: Draft, file: str, given: dict[str, tuple[int, list[Word]]], hidden: list[Word]) -> None:
+        super().__init__(draft, file, {name: _cell(*entry) for name, entry in given.items()}, joint=" ")
+        self.words = {name: words for name, (_, words) in given.items()}
+        self._hidden = hidden
+
+    def label(self, name: str) -> str:
+        return super().label(name).replace(f"{UNFILLED} ", "")
+
+    def error(self, name: str, problem: str) -> UserError:
+        if name not in self and self._hidden:
+            problem += f". It may be in {self._hidden[0].text}, but {self._hidden[0].unknown}"
+        return super().error(name, problem)
+
+
+def read_arguments(draft: Draft, file: str, launch: Launch) -> Flags:
+    given: dict[str, tuple[int, list[Word]]] = {}
+    groups, strays = _group(launch.arguments)
+    if len(groups) > _MAX_FLAGS:
+        raise UserError(f"{file}, line {launch.line}: the command has over {_MAX_FLAGS:,} flags; is it the right file?")
+    for written, line, words in groups:
+        name = _spelling(written)
+        if name in given:
+            old = " ".join([name, *(word.text for word in given[name][1])])
+            draft.note("not needed", old, "it is given again later", given[name][0] or None)
+            if [word.text for word in words] != [word.text for word in given[name][1]]:
+                draft.findings.append(f"{name} is given twice, with different values. The last one counts.")
+        given[name] = line, words
+    hidden = [word for word in strays if word.unknown]
+    for word in strays:
+        if word.unknown:
+            draft.note("unknown", word.text, f"any flags in it are left out: {word.unknown}", word.line)
+        else:
+            draft.note("not understood", word.text, "it belongs to no flag", word.line or None)
+    if old_flags := [written for written, _, _ in groups if written in RETIRED]:
+        draft.findings.append(f"Today's Megatron-LM refuses {', '.join(old_flags)}. Here the old meaning holds.")
+    return Flags(draft, file, given, hidden)
+
+
+def _spelling(written: str) -> str:
+    name = written.replace("_", "-")
+    return RENAMED.get(name, name)
+
+
+def _group(words: tuple[Word, ...]) -> tuple[list[tuple[str, int, list[Word]]], list[Word]]:
+    """Return each flag with its line and values, and the words that belong to none."""
+    groups: list[tuple[str, int, list[Word]]] = []
+    strays = []
+    for word in words:
+        if flag := _FLAG.fullmatch(word.text):
+            groups.append((flag[1], word.line, [] if flag[2] is None else [Word(flag[2], word.line, word.unknown)]))
+        elif groups and _takes(_spelling(groups[-1][0]), groups[-1][2], word):
+            groups[-1][2].append(word)
+        else:
+            strays.append(word)
+    return groups, strays
+
+
+def _takes(name: str, values: list[Word], word: Word) -> bool:
+    if name in SWITCHES or name in COMBINED_SWITCHES:
+        return False
+    if word.unknown and (re.search(r"[ (]--[a-z]", word.text[:3]) or (values and not _goes_on(name, values))):
+        return False
+    if name not in MAPPED:  # its number of values is not known, so only the name of a variable can tell
+        return not (word.unknown and re.fullmatch(r"\$\w*(ARGS|OPT(ION)?S|FLAGS)", word.text, re.IGNORECASE))
+    return not values or name in LISTS
+
+
+def _goes_on(name: str, values: list[Word]) -> bool:
+    """Whether a list still lacks an item: a path after its weight, or part of a ramp-up."""
+    if name == "--rampup-batch-size":
+        return len(values) < 3
+    return name.endswith("data-path") and bool(re.fullmatch(r"[\d.]+", values[-1].text))
+
+
+def _cell(line: int, words: list[Word]) -> Cell:
+    unknown = next((word.unknown for word in words if word.unknown), "")
+    text = " ".join(word.text for word in words)
+    return Cell(f"{UNFILLED} {text}" if unknown else text if words else True, line or None, unknown=unknown)

@@ -1,0 +1,108 @@
+"""What would surprise a script's owner, in any dialect."""
+
+from dataclasses import replace
+
+from raymega.config.batches import samples_within
+from raymega.config.check import UNFILLED, check
+from raymega.config.decode import encode, flatten
+from raymega.config.load import load_config
+from raymega.config.schema import Config
+from raymega.errors import ConfigError
+from raymega.importers.draft import Draft
+from raymega.importers.launch import Launch
+from raymega.importers.shell import Script
+
+_HARMLESS = {
+    "echo",
+    "printf",
+    "set",
+    "[",
+    "test",
+    "true",
+    ":",
+    "exit",
+    "return",
+    "eval",
+    "shift",
+    "unset",
+    "source",
+    ".",
+}
+_LONG_WARMUP = 0.25  # of the run
+_MAX_WALK = 10**6  # steps of a ramp-up that are worth walking through
+
+
+def review(config: Config) -> list[str]:
+    return [*_length(config), *(_ranks(config) or _refusal(config))]
+
+
+def unfilled_keys(config: Config) -> list[str]:
+    values = flatten(encode(replace(config, unsupported=())))
+    listed = {key: value if isinstance(value, list) else [value] for key, value in values.items()}
+    return [key for key, items in listed.items() if any(str(item).startswith(UNFILLED) for item in items)]
+
+
+def _length(config: Config) -> list[str]:
+    train, optim = config.train, config.optim
+    if train.steps == 0:
+        return [
+            f"This runs zero steps and saves nothing: it asks for less than one batch of {train.global_batch}. "
+            "Set train.steps."
+        ]
+    if train.steps is None or (train.rampup and min(train.steps, train.rampup[2] // train.rampup[0]) > _MAX_WALK):
+        return []
+    length = samples_within(train, train.steps) / train.global_batch
+    warmup, found = optim.warmup_length(length), []
+    if warmup >= length:
+        found.append(f"The warm-up takes {warmup:,.0f} steps and the run {train.steps:,}: it never reaches its rate.")
+    elif warmup >= _LONG_WARMUP * length:
+        share = "Half" if 0.45 <= warmup / length <= 0.55 else f"{warmup / length:.0%}"
+        found.append(f"{share} of the run is warm-up: {warmup:,.0f} of {length:,.0f} steps.")
+    if optim.decay_steps and optim.decay_steps > 2 * length and optim.schedule not in ("constant", "inverse_sqrt"):
+        found.append(
+            f"The decay is laid out over {optim.decay_steps:,.0f} steps and the run ends after {length:,.0f}, "
+            "so the rate never comes near its minimum."
+        )
+    return found
+
+
+def _ranks(config: Config) -> list[str]:
+    layout, workers = config.layout, config.cluster.workers
+    needed = layout.tensor * layout.pipeline
+    if not isinstance(workers, int) or workers % needed == 0:
+        return []
+    return [
+        f"This layout needs {'a multiple of ' * (workers > needed)}{needed} ranks (tensor {layout.tensor} x pipeline "
+        f"{layout.pipeline}) and starts {workers}. Change the layout or cluster.workers."
+    ]
+
+
+def _refusal(config: Config) -> list[str]:
+    """Ask `train`'s own check about all that the report does not already say."""
+    values = flatten(encode(config))
+    filled = {key: ["x"] * len(values[key]) if isinstance(values[key], list) else "x" for key in unfilled_keys(config)}
+    try:
+        check(load_config(config, {**filled, "unsupported": [], "train.steps": config.train.steps or 1}))
+    except ConfigError as error:
+        return [f"`raymega train` will refuse this: {error}."]
+    return []
+
+
+def review_script(draft: Draft, script: Script, launch: Launch | None) -> None:
+    draft.findings += [note for note in script.notes if note not in draft.findings]
+    if launch and launch.doubt:
+        draft.findings.append(f"Whether the command on line {launch.line} runs at all depends on {launch.doubt}.")
+    if launch and launch.others:
+        lines = ", ".join(map(str, sorted({other.line for other in launch.others})))
+        draft.findings.append(
+            f"The script has {len(launch.others) + 1} training commands. Only the one on line {launch.line} is "
+            f"imported; the rest are on line {lines}."
+        )
+    skipped = {
+        command.words[0].text: None
+        for command in script.commands
+        if command.words[0].text not in {*_HARMLESS, *script.functions}
+        and not (launch and launch.program in command.words)
+    }
+    if skipped:
+        draft.note("not needed", f"other commands: {', '.join(list(skipped)[:20])}", "they were not run")

@@ -1,0 +1,171 @@
+"""Megatron's flags, in scripts and in launch.json."""
+
+import ast
+import random
+from pathlib import Path
+
+import pytest
+
+from raymega.config import schema
+from raymega.config.batches import samples_within
+from raymega.config.check import check
+from raymega.config.decode import encode, flatten
+from raymega.config.load import load_config
+from raymega.errors import UserError
+from raymega.importers.detect import import_source
+from raymega.importers.megatron import flags
+from raymega.importers.megatron.reference import reference
+from raymega.importers.output import render
+from raymega.importers.source import Source
+from tests.shared import shared_path
+
+REPOSITORY = Path(__file__).parents[2]
+BASE = "--num-layers 4 --hidden-size 96 --num-attention-heads 4 --seq-length 32 --lr 1e-3 --data-path corpus"
+
+
+def imported(more="", program="pretrain_gpt.py", before="", length="--global-batch-size 8 --train-iters 100"):
+    return import_source(Source("job.sh", f"{before}\ntorchrun --nproc_per_node 4 {program} {BASE} {length} {more}"))
+
+
+def values(config, keys):
+    return {key: value for key, value in flatten(encode(config)).items() if key in keys}
+
+
+def experiment(name):
+    """Read the file's config without the imports that would start training."""
+    body = ast.parse((REPOSITORY / f"experiments/{name}.py").read_text()).body
+    (value,) = (statement.value for statement in body if isinstance(statement, ast.Assign))
+    return eval(ast.unparse(value), dict(vars(schema)))
+
+
+@pytest.mark.parametrize(
+    ("job", "name", "findings"),
+    [
+        ("000_bafdf398b3e98678.txt", "megatron_bert", ["Half of the run is warm-up", "about 185M", "one process"]),
+        ("001_de519ad221f56969.txt", "megatron_gpt", ["zero steps", "nsys", "--checkpoint-activations"]),
+    ],
+)
+def test_the_reference_jobs_equal_their_experiments(job, name, findings):
+    draft, config = import_source(Source.read(shared_path(f"jobs/{job}")))
+    paths = {"data.paths": [], "data.tokenizer": None, "data.merges": None, "run.dir": "run"}
+    assert load_config(config, paths) == load_config(experiment(name), paths)
+    assert all(finding in " ".join(draft.findings) for finding in findings)
+    assert {entry.fate for entry in draft.entries} == {"mapped", "not needed", "assumed"}
+
+
+@pytest.mark.parametrize(
+    ("more", "expected"),
+    [
+        ("", {"data.split": "969,30,1", "optim.warmup_steps": 0, "run.eval_samples": 800, "cluster.workers": 4}),
+        ("--lr-decay-iters 100 --lr-warmup-fraction .07", {"optim.decay_steps": None, "optim.warmup_steps": 7}),
+        ("--lr-decay-tokens 12800 --train-tokens 2560", {"optim.decay_steps": 50, "train.steps": 10}),
+        ("--lr-decay-style WSD --lr-wsd-decay-iters 9", {"optim.schedule": "wsd", "optim.wsd_decay_steps": 9}),
+        ("--swiglu --normalization RMSNorm", {"model.ffn_size": 256, "model.norm": "rmsnorm"}),
+        ("--position-embedding-type=rope --rotary-base 5e5", {"model.positions": "rotary", "model.rotary_base": 5e5}),
+        ("--group-query-attention --num-query-groups 2", {"model.num_kv_heads": 2}),
+        ("--num-query-groups 2 --disable-bias-linear", {"model.num_kv_heads": None, "model.activation": "gelu"}),
+        ("--batch-size 2 --warmup .5 --model-parallel-size 2", {"layout.micro_batch": 2, "optim.warmup_steps": 50}),
+        ("--data-path .3 a .7 b --split \"'99,1'\"", {"data.weights": [0.3, 0.7], "data.split": "99,1,0"}),
+        ("--fp16 --loss-scale 8", {"optim.loss_scale.initial": 8, "optim.loss_scale.minimum": 8}),
+        ("--pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 1", {"layout.interleave": 2}),
+        ("--exit-duration-in-mins 5 --micro-batch-size $(nproc)", {"run.stop_after_minutes": 5}),
+        ("--save a --load b --finetune", {"run.dir": "a", "model.init_from": "b"}),
+        ("--num-experts 1 --rotary-percent 1.0", {"unsupported": []}),
+    ],
+)
+def test_flags_become_settings(more, expected):
+    _, config = imported(more)
+    check(config)
+    assert values(config, expected) == expected
+
+
+def test_t5_has_megatrons_blocks_and_spans():
+    _, config = imported("--decoder-num-layers 2 --vocab-extra-ids 100 --decoder-seq-length 8", "pretrain_t5.py")
+    check(config)
+    assert (config.task.kind, config.task.mean_span, config.model.num_decoder_layers) == ("t5", 5, 2)
+
+
+def test_samples_become_steps_through_the_ramp():
+    length = "--global-batch-size 8 --rampup-batch-size 4 4 40 --train-samples 1_000 --lr-warmup-samples 20"
+    _, config = imported(length=length)
+    assert (config.train.steps, config.optim.warmup_steps, config.optim.decay_steps) == (130, 2.5, None)
+    assert samples_within(config.train, config.train.steps) == 1000
+
+
+def test_deepspeeds_json_has_the_last_word():
+    json = '{"train_micro_batch_size_per_gpu": $M, "zero_optimization": {"stage": $Z},\n"fp16": {"enabled": true}}'
+    before = f"Z=2; C=ds.$JOB.json\ncat > $C <<END\n{json}\nEND"
+    draft, config = imported("--deepspeed --deepspeed_config $C --fp16 --loss-scale 12", before=before)
+    assert (config.layout.zero, config.optim.loss_scale.initial) == (2, 2**16)
+    assert "--loss-scale 12 does nothing" in " ".join(draft.findings)
+
+
+@pytest.mark.parametrize(
+    ("more", "fate", "text"),
+    [
+        ("--fp8-format hybrid", "unsupported", "lacks fp8"),
+        ("--position-embedding-type alibi", "unsupported", "alibi"),
+        ("--hidden-sise 3", "not understood", "is it --hidden-size?"),
+        ("--fp16 $MORE", "unknown", "--var MORE=VALUE"),
+        ("--save <your folder>", "unknown", "fill in run.dir"),
+    ],
+)
+def test_what_is_not_carried_over_is_named(more, fate, text):
+    draft, config = imported(more)
+    assert [entry.line for entry in draft.entries if entry.fate == fate and text in entry.setting + entry.detail] == [2]
+    assert bool(config.unsupported) == (fate == "unsupported")
+
+
+@pytest.mark.parametrize(
+    ("more", "finding"),
+    [
+        ("--tensor-model-parallel-size 4 --pipeline-model-parallel-size 2", "needs 8 ranks"),
+        ("--num-attention-heads 5", "will refuse this: model.num_heads=5"),
+        ("--micro-batch-size 3", "refuses the global batch"),
+        ("--lr-warmup-iters 200", "never reaches its rate"),
+        ("\n--seed 7", "`--seed 7` on line 3 never reaches a program"),
+    ],
+)
+def test_a_flawed_script_imports_with_its_flaw_named(more, finding):
+    assert finding in " ".join(imported(more)[0].findings)
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [("--num-layers $N", "--var N=VALUE"), ("--lr fast", "make it a number"), ("--hidden-dropout 2", "model.dropout")],
+)
+def test_a_needed_value_that_is_unknown_or_wrong_is_refused_with_its_line(more, message):
+    with pytest.raises(UserError, match=rf"^job\.sh, line 2: .*{message}"):
+        imported(more)
+
+
+def test_launch_json_with_several_configurations():
+    arguments = f"{BASE} --train-iters 5 --micro-batch-size 2 --save ${{workspaceFolder}}/out"
+    entries = [f'{{"name": "{n}", "program": "pretrain_{n}.py", "args": "{arguments}",}},' for n in ("bert", "gpt")]
+    text = '{ // comment\n"configurations": [\n' + "\n".join(entries) + "]}"
+    draft, config = import_source(Source("a.txt", text))
+    assert (config.task.kind, config.run.dir[:3], "--preset" in draft.findings[-1]) == ("bert", "???", True)
+    _, config = import_source(Source("a.txt", text, {"workspaceFolder": "/w"}, "gpt"))
+    assert (config.task.kind, config.run.dir, config.train.global_batch) == ("gpt", "/w/out", 2)
+
+
+def random_flags(rng):
+    names = rng.sample([*flags.MAPPED, *flags.UNSUPPORTED, "--log-throughput", "--novel"], 4)
+    return {name: rng.choice(["", "1", "2", "2", "4", "0", "0.5", "-1", "1e99", "$U", "'a: #b'"]) for name in names}
+
+
+def test_every_flag_is_accounted_for_and_the_yaml_reads_back(tmp_path):
+    rng = random.Random(0)
+    for _ in range(40):
+        given = random_flags(rng)
+        try:
+            draft, config = imported(" ".join(f"{name} {value}" for name, value in given.items()))
+        except UserError:
+            continue
+        assert set(given) <= {entry.setting.split()[0] for entry in draft.entries}
+        (tmp_path / "job.yaml").write_text(render(draft, config, "job.sh"))
+        assert load_config(tmp_path / "job.yaml") == config
+
+
+def test_the_manual_has_the_current_table_of_flags():
+    assert reference() in (REPOSITORY / "docs/migrating.md").read_text(), "see raymega/importers/megatron/reference.py"
