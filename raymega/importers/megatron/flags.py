@@ -157,7 +157,8 @@ UNSUPPORTED: dict[str, tuple[Any, str]] = {
 # Patterns of the flags that change nothing that is learned, by reason.
 NOT_NEEDED = {
     "raymega has its own logs": "log-* *-log-* tensorboard-* wandb-* *one-logger* codecarbon-dir timing-* "
-    "logging-level profile* use-pytorch-profiler record-memory-history memory-snapshot-path no-barrier-with-level-1-timing",
+    "logging-level profile* use-pytorch-profiler record-memory-history memory-snapshot-path "
+    "no-barrier-with-level-1-timing",
     "raymega chooses its own kernels": "*-fusion *-fusion-impl use-flash-attn* attention-backend transformer-impl "
     "use-mcore-models use-legacy-models no-persist-layer-norm onnx-safe *cuda-graph* deterministic-mode "
     "disable-mem-efficient-ln cpu-optimizer cpu-torch-adam optimizer-cpu-offload use-cpu-initialization",
