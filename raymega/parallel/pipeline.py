@@ -35,7 +35,7 @@ class Pipeline:
         self._forward, numbers = forward, torch.arange(count)
         first = (numbers,) if self.mesh.pipeline.rank == 0 else ()
         try:
-            self._schedules[count].step(*first, target=numbers, return_outputs=False, number=numbers)
+            self._schedules[count].step(*first, target=numbers, return_outputs=False)
         except RuntimeError as error:
             raise error.__cause__ or error from None  # the library wraps whatever a stage raised
         finally:
@@ -61,13 +61,16 @@ class Pipeline:
             stage.before_backward = lambda number, index=index: self.before_backward(index, number == count - 1)
             stages.append(stage)
         options: dict[str, Any] = {"loss_fn": lambda output, _: output, "scale_grads": False}
-        if len(stages) == 1:
-            single = pipelining.Schedule1F1B if count >= group.size else pipelining.ScheduleGPipe
-            return single(stages[0], count, **options)
-        in_rounds = count >= group.size and count % (count // group.size) == 0
-        return (pipelining.ScheduleInterleaved1F1B if in_rounds else pipelining.ScheduleLoopedBFS)(
-            stages, count, **options
-        )
+        schedule = choose_schedule(count, group.size, len(stages))
+        return schedule(stages[0] if len(stages) == 1 else stages, count, **options)
+
+
+def choose_schedule(count: int, num_ranks: int, interleave: int) -> Any:
+    """Return the class of schedule for `count` micro-batches: 1F1B wherever the library accepts their number."""
+    if interleave == 1:
+        return pipelining.Schedule1F1B if count >= num_ranks else pipelining.ScheduleGPipe
+    in_rounds = count >= num_ranks and count % (count // num_ranks) == 0
+    return pipelining.ScheduleInterleaved1F1B if in_rounds else pipelining.ScheduleLoopedBFS
 
 
 class _Call(nn.Module):
@@ -77,13 +80,16 @@ class _Call(nn.Module):
         super().__init__()
         self.pipeline, self.stage = pipeline, stage
 
-    def forward(self, *carry: Tensor, number: Tensor) -> Tensor | Carry:
-        outputs = self.pipeline.call(self.stage, int(number), carry)
+    def forward(self, *carry: Tensor, number: int) -> Tensor | Carry:
+        outputs = self.pipeline.call(self.stage, number, carry)
         return outputs[0] if len(outputs) == 1 else outputs
 
 
 class _Stage(pipelining.PipelineStage):
     before_backward: Callable[..., None]
+
+    def forward_one_chunk(self, fwd_chunk_id: int, args: Any, kwargs: Any = None, *rest: Any, **options: Any) -> Any:
+        return super().forward_one_chunk(fwd_chunk_id, args, {"number": fwd_chunk_id}, *rest, **options)
 
     def backward_one_chunk(self, bwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
         self.before_backward(bwd_chunk_id)
