@@ -26,6 +26,7 @@ class Kernels:
     hashed_dropout: bool = False
     compiled: bool = False
     row_multiple: int = 16  # token counts are rounded up to this, so that kernels see few distinct shapes
+    gpu_chunks: bool = False  # cut the loss as a GPU does, even on a CPU; the cut decides its collectives
     tensor: Group = field(default_factory=Group)  # which may divide the rows
 
     def rounded(self, num_rows: int) -> int:

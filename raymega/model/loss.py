@@ -64,7 +64,7 @@ class _Softmax:
         self.vocabulary, self.bias_param = vocabulary, bias
         self.matrix = vocabulary.weight.detach().to(kernels.dtype)
         self.bias = None if bias is None else bias.detach().to(kernels.dtype)
-        on_cpu = kernels.device.type == "cpu"
+        on_cpu = kernels.device.type == "cpu" and not kernels.gpu_chunks
         self.chunk_size, self.tile_size = (_CPU_CHUNK, _CPU_TILE) if on_cpu else (_GPU_CHUNK, len(self.matrix))
         self.exponentiate = _compiled_exponentiate() if kernels.compiled and not on_cpu else _exponentiate
 

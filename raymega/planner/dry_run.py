@@ -1,0 +1,146 @@
+"""Playing one step of a full-size layout in one process, to see that its ranks would understand each other."""
+
+import contextlib
+import sys
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from raymega.config.stages import cut_stages, num_units
+from raymega.data.batch import Share
+from raymega.engine.engine import Engine
+from raymega.engine.footprint import Footprint
+from raymega.engine.job import Job
+from raymega.engine.kernels import choose_kernels
+from raymega.engine.memory import fit_micro_batch
+from raymega.errors import ConfigError, TrainingError
+from raymega.parallel.mesh import Mesh
+from raymega.parallel.pipeline import choose_schedule
+from raymega.planner.calls import Call, Recorder, check_agreement
+from raymega.planner.hollow import Hollow
+
+
+@dataclass(frozen=True)
+class Played:
+    """What one rank did."""
+
+    place: tuple[int, int, int]  # in its pipeline, data and tensor groups
+    micro_batches: Sequence[int]  # the samples in each; 0 for a filler
+    calls: Sequence[Call]
+
+
+@dataclass(frozen=True)
+class DryRunReport:
+    world_size: int
+    ranks: Mapping[int, Played]
+    compared: int  # pairs of calls
+
+    def __str__(self) -> str:
+        verdict = f"{self.compared:,} pairs of calls agree" if self.world_size > 1 else "one rank has no peers"
+        lines = [
+            f"Dry run passed: played {len(self.ranks)} of {self.world_size:,} ranks; {verdict}.",
+            "  rank  pipeline  replica  tensor  micro-batches  samples  collectives  messages",
+        ]
+        for rank, played in self.ranks.items():
+            (stage, replica, tensor), sizes = played.place, played.micro_batches
+            messages = sum(call.route is not None for call in played.calls)
+            lines.append(
+                f"{rank:6}{stage:10}{replica:9}{tensor:8}{len(sizes):15}{sum(sizes):9}"
+                f"{len(played.calls) - messages:13,}{messages:10,}"
+            )
+        return "\n".join(lines)
+
+
+def dry_run(job: Job, world_size: int, capacity: int = 80 * 2**30) -> DryRunReport:
+    """Raise `TrainingError` if two ranks' collectives or messages differ in order, shape or type.
+
+    `capacity` is the bytes of the GPU for which `layout.micro_batch: auto` is chosen.
+    """
+    layout = job.config.layout
+    if world_size < 1 or world_size % (layout.tensor * layout.pipeline):
+        raise ConfigError(
+            f"{world_size} ranks cannot hold layout.tensor={layout.tensor} x layout.pipeline={layout.pipeline}; "
+            f"use a multiple of {layout.tensor * layout.pipeline}"
+        )
+    job, hollow = _fix_micro_batch(job, world_size, capacity), Hollow()
+    ranks = {rank: _play(job, rank, world_size, hollow) for rank in choose_ranks(job, world_size)}
+    return DryRunReport(world_size, ranks, check_agreement({rank: played.calls for rank, played in ranks.items()}))
+
+
+def choose_ranks(job: Job, world_size: int) -> list[int]:
+    """Return one whole pipeline and, for each kind of stage in it, the farthest peer in each of its groups.
+
+    The far end is where ranks differ: it has the vocabulary's padding, the short shard and the smaller batch.
+    """
+    layout = job.config.layout
+    stride = world_size // layout.pipeline
+    num_replicas = stride // layout.tensor
+    shard_size = layout.replicas_per_copy(num_replicas)
+    replicas = (shard_size - 1, num_replicas - shard_size, num_replicas - 1)
+    peers = {layout.tensor - 1, *(replica * layout.tensor for replica in replicas)}
+    beside = {place * stride + peer for place in _distinct_places(job) for peer in peers}
+    return sorted({*range(0, world_size, stride), *beside})
+
+
+def _distinct_places(job: Job) -> list[int]:
+    """Return one of each set of pipeline ranks that hold the same kinds of unit."""
+    depth, size, stages = job.model.num_layers, job.config.layout.pipeline, cut_stages(job.config, job.model)
+    # The embeddings, the first block, the middle ones, the last, the decoder's first, its others, and the head.
+    edges = sorted([1, 2, depth, depth + 1, depth + 2, num_units(job.model) - 1])
+    kinds = {
+        tuple(frozenset(bisect_right(edges, unit) for unit in units) for units in stages[place::size]): place
+        for place in range(size)
+    }
+    return list(kinds.values())
+
+
+def _fix_micro_batch(job: Job, world_size: int, capacity: int) -> Job:
+    """Left alone, the engine would choose for this machine's memory."""
+    config, layout = job.config, job.config.layout
+    if layout.micro_batch != "auto":
+        return job
+    num_replicas = world_size // (layout.tensor * layout.pipeline)
+    size = fit_micro_batch(Footprint(config, job.model, True), num_replicas, capacity)
+    return replace(job, config=replace(config, layout=replace(layout, micro_batch=size)))
+
+
+def _play(job: Job, rank: int, world_size: int, hollow: Hollow) -> Played:
+    cpu = torch.device("cpu")
+    kernels = replace(choose_kernels(job, torch.device("cuda")), device=cpu, compiled=False, gpu_chunks=True)
+    with _fake_world(rank, world_size):
+        mesh = Mesh.build(cpu, job.config.layout)
+        with hollow:
+            engine = Engine(job, mesh, kernels)
+            batches = engine.share.load(job.data.train, range(_short_batch(job, engine.share)))
+            with Recorder() as recorder:
+                engine.update(job.config.optim.lr, 1, engine.backward(batches).grad_norm)
+    sizes = [0 if batch.filler else len(batch.indices) for batch in batches]
+    return Played((mesh.pipeline.rank, mesh.data.rank, mesh.tensor.rank), sizes, recorder.calls)
+
+
+@contextlib.contextmanager
+def _fake_world(rank: int, size: int) -> Iterator[None]:
+    if dist.is_initialized():
+        raise TrainingError("a dry run makes its own process group, and this process already has one; run it apart")
+    hook = sys.excepthook  # torch replaces it with one that prefixes every traceback with the rank
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+        sys.excepthook = hook
+
+
+def _short_batch(job: Job, share: Share) -> int:
+    """Return the fewest samples that keep the real batch's schedule, micro-batch size and unevenness."""
+    layout, whole = job.config.layout, job.config.train.global_batch
+    parts = replace(share, replica=0).cut(range(whole))
+    # Two at least, because only the last micro-batch reduces the gradients.
+    counts = range(min(2, len(parts)), len(parts) + 1)
+    schedule = choose_schedule(len(parts), layout.pipeline, layout.interleave)
+    count = next(n for n in counts if choose_schedule(n, layout.pipeline, layout.interleave) is schedule)
+    return min(whole, count * len(parts[0]) * share.num_replicas - -whole % share.num_replicas)

@@ -1,0 +1,79 @@
+"""Full-size layouts played in one process, and disagreements that must not get through."""
+
+import runpy
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from raymega.engine.engine import Engine
+from raymega.errors import ConfigError, TrainingError
+from raymega.planner.calls import Call, check_agreement
+from raymega.planner.dry_run import dry_run
+from raymega.planner.sketch import sketch_job
+from tests.tiny import tiny_job
+
+EXPERIMENTS = Path(__file__).parents[2] / "experiments"
+
+
+@pytest.mark.parametrize(
+    ("name", "size"), [("megatron_bert", 1), ("megatron_gpt", 2), ("bert_lans", 32), ("ul2", 96), ("squad", 8)]
+)
+def test_the_reference_jobs_agree_at_true_size(name, size):
+    job, _ = sketch_job(runpy.run_path(str(EXPERIMENTS / f"{name}.py"))["CONFIG"])
+    report = dry_run(job, size)
+    assert set(report.ranks) == {0, size - 1}
+    assert report.compared >= 2 * job.model.num_layers * (size > 1)
+    if name == "ul2":  # 96 does not divide 2,080
+        assert [played.micro_batches for played in report.ranks.values()] == [[8, 8], [8, 7]]
+
+
+@pytest.mark.parametrize(("kind", "interleave", "zero"), [("bert", 1, 1), ("ul2", 2, 3)])
+def test_every_kind_of_parallelism_at_once(corpus, kind, interleave, zero):
+    layout = {"tensor": 2, "pipeline": 2, "sequence_parallel": True, "interleave": interleave, "zero": zero}
+    settings = {f"layout__{key}": value for key, value in layout.items()}
+    job = tiny_job(corpus, kind, train__precision="bf16", train__global_batch=21, layout__micro_batch=1, **settings)
+    report = dry_run(job, 8)
+    assert "played 6 of 8 ranks" in str(report)
+    assert (report.ranks[0].micro_batches, report.ranks[2].micro_batches) == ([1, 1], [1, 0])
+    calls = report.ranks[0].calls
+    assert {call.group for call in calls if not call.route} == {(0, 1), (0, 2), (0, 4), tuple(range(8))}
+    assert {call.route for call in calls} == {None, (0, 4), (4, 0)}
+
+
+def test_a_rank_that_reduces_another_type_is_caught(corpus, monkeypatch):
+    def update(engine, *_):
+        engine.mesh.data.sum(torch.zeros(3, dtype=torch.float16 if engine.mesh.data.rank else torch.float32))
+
+    monkeypatch.setattr(Engine, "update", update)
+    expected = (
+        r"(?s)ranks 0 and 3 .*rank 0: allreduce\(sum\) of float32\[3\] in group \[0, 1, 2, 3\].*rank 3: .*float16"
+    )
+    with pytest.raises(TrainingError, match=expected):
+        dry_run(tiny_job(corpus), 4)
+    assert not dist.is_initialized()
+
+
+def test_a_message_that_nobody_receives_is_caught(corpus, monkeypatch):
+    def update(engine, *_):
+        if engine.mesh.pipeline.rank == 0:
+            dist.send(torch.zeros(3), dst=1, group=engine.mesh.pipeline.handle)
+
+    monkeypatch.setattr(Engine, "update", update)
+    with pytest.raises(TrainingError, match=r"(?s)message from rank 0 to rank 1.*rank 1: no call"):
+        dry_run(tiny_job(corpus, layout__pipeline=2), 2)
+
+
+def test_two_groups_must_be_taken_in_the_same_order():
+    pair = Call("allreduce(sum)", (0, 1), (((3,), torch.float32),))
+    world = replace(pair, group=(0, 1, 2, 3))
+    assert check_agreement({0: [pair, world], 1: [pair, world], 2: [world]}) == 4
+    with pytest.raises(TrainingError, match="ranks 0 and 1"):
+        check_agreement({0: [pair, world], 1: [world, pair]})
+
+
+def test_ranks_that_do_not_fill_the_layout_are_refused(corpus):
+    with pytest.raises(ConfigError, match="multiple of 2"):
+        dry_run(tiny_job(corpus, layout__tensor=2), 3)
