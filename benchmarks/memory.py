@@ -34,10 +34,11 @@ CALIBRATION = {
     "gpt-tp2": ("gpt", 2, ["layout.tensor=2"]),
     "bert-dp2": ("bert", 2, []),
     "ul2-pp2": ("ul2", 2, ["layout.pipeline=2"]),
+    "gpt-zero3": ("gpt", 2, ["layout.zero=3"]),
 }
 HELD_OUT = {
     "gpt-recompute": ("gpt", 1, ["layout.recompute=full", "layout.micro_batch=2"]),
-    "gpt-zero3": ("gpt", 2, ["layout.zero=3"]),
+    "bert-zero3": ("bert", 2, ["layout.zero=3"]),
     "ul2-save": ("ul2", 1, ["run.async_save=true"]),
     "bert-pp2-lans": ("bert", 2, ["layout.pipeline=2", "optim.kind=lans"]),
 }

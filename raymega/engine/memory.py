@@ -105,6 +105,7 @@ class _Rank:
         self.whole = footprint.master * sum(self.blocks) + self.root
         self.shard = self.whole // self.layout.replicas_per_copy(split.replicas)
         self.wrapped = split.replicas > 1
+        self.largest = max(self.root, footprint.master * max(self.blocks, default=0))  # that FSDP moves at once
 
     def peak(self) -> Memory:
         footprint, split = self.footprint, self.split
@@ -127,9 +128,13 @@ class _Rank:
         kept = self._in_flight() * sum(stage.kept + stage.carried * footprint.boundary / 2 for stage in self.stages)
         last = self.number == self.layout.pipeline - 1
         logits, working = footprint.logits(samples) * last, samples * max(stage.working for stage in self.stages)
+        # FSDP's buffer and gloo's copy of it, for gathering and for reducing. Once freed they stay resident, because
+        # they are too large for the holes that other tensors leave in the heap. From ZeRO-2 on, every micro-batch
+        # makes them anew, which was measured to double that.
+        buffers = (4 if self.layout.zero >= 2 else 2) * self.largest * (self.wrapped and not footprint.gpu)
         return Memory(
-            gathered_weights=round(self._gathered()),
-            gradients=self._held_gradients(),
+            gathered_weights=round(self._gathered()) + buffers,
+            gradients=self._held_gradients() + buffers,
             # The logits are gone by the time that a block's backward begins.
             activations=round(samples * kept + max(0, working - logits)),
             logits=round(logits),
@@ -139,9 +144,8 @@ class _Rank:
         """FSDP copies the gradients that it reduces into one buffer, and gloo copies that."""
         if not self.wrapped:
             return Memory(gradients=self.whole + self.root // 2)
-        largest = max(self.root, self.footprint.master * max(self.blocks, default=0))
         copies = 2 if self.footprint.gpu else 3
-        return Memory(gathered_weights=self.root, gradients=self.shard + copies * largest)
+        return Memory(gathered_weights=self.root, gradients=self.shard + copies * self.largest)
 
     def _update(self) -> Memory:
         """The layer-wise optimizers hold the roots of all second moments at once."""

@@ -1,0 +1,135 @@
+"""`raymega plan`, and the automatic micro-batch."""
+
+import json
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import raymega
+from raymega.cli.main import app
+from raymega.config.check import check
+from raymega.config.load import load_config
+from raymega.engine.engine import Engine
+from raymega.engine.footprint import Footprint
+from raymega.engine.kernels import choose_kernels
+from raymega.engine.memory import USABLE, Split, choose_micro_batch, fit_micro_batch, peak_memory
+from raymega.engine.stages import build_stages, count_parameters
+from raymega.errors import UserError
+from raymega.parallel.mesh import Group, Mesh
+from raymega.planner.sketch import sketch_job
+from tests.tiny import tiny_config, write_corpus
+
+EXPERIMENTS = Path(__file__).parents[2] / "experiments"
+KINDS = ["bert", "gpt", "t5", "ul2", "squad"]
+
+
+def experiment(name):
+    return runpy.run_path(str(EXPERIMENTS / f"{name}.py"))["CONFIG"]
+
+
+def small(kind="gpt", *overrides):
+    model = {"num_layers": 4, "hidden_size": 32, "vocab_size": 211}
+    return load_config({"task": {"kind": kind}, "model": model, "data": {"seq_len": 32}}, overrides)
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "published", "absent"),
+    [
+        ("megatron_bert", [], 185_143_170, (30_592 - 30_522) * 1025),  # padding, in the matrix and its bias
+        ("megatron_gpt", [], 1_716_850_688, (50_432 - 50_257) * 2048),
+        ("bert_lans", [], 1_530_388_930, (30_528 - 30_522) * 1601),
+        ("ul2", ["model.vocab_size=64384"], 813_999_360, 0),
+        ("squad", [], 334_100_482, (30_528 - 30_522) * 1024),  # NVIDIA's model, less its unused pooler
+    ],
+)
+def test_the_reference_jobs_have_the_originals_parameters(name, overrides, published, absent):
+    assert raymega.plan(experiment(name), overrides).parameters == published - absent
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_stage_is_sized_as_it_is_built(kind):
+    plan = raymega.plan(small(kind, "layout.tensor=2", "layout.pipeline=3", "model.hidden_size=128"))
+    stages = build_stages(plan.job, Group(size=2), choose_kernels(plan.job, torch.device("cpu")))
+    assert plan.parameters == count_parameters(stages)
+    sized = [stage.parameters for (stage,) in Footprint(plan.job.config, plan.job.model, gpu=False).ranks]
+    assert sized == pytest.approx([sum(p.numel() for p in stage.parameters()) for stage in stages], rel=0.02)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_job_without_data_can_take_a_step(kind):
+    job, assumptions = sketch_job(small(kind))
+    engine = Engine(job, Mesh())
+    engine.initialise()
+    assert 0 < engine.backward(engine.share.load(job.data.train, range(3))).loss < 10
+    assert "Without the data" in assumptions[0]
+
+
+def test_real_data_gives_the_vocabulary_and_the_passes(tmp_path):
+    corpus = write_corpus(tmp_path)
+    plan = raymega.plan(tiny_config(corpus, "gpt", train__steps=None, train__epochs=3))
+    assert (plan.refusals, plan.job.model.vocab_size, plan.tokens) == ([], 331, plan.steps * 8 * 24)
+    assert plan.corpora[0].passes == pytest.approx(3, abs=0.2)
+
+
+def test_an_unfinished_config_is_sized_and_its_faults_are_listed(tmp_path):
+    file = tmp_path / "job.yaml"
+    file.write_text("{data: {paths: ['???'], tokenizer: '???'}, run: {dir: '???'}, unsupported: [experts]}")
+    result = CliRunner().invoke(app, ["plan", str(file), "train.steps=0", "--devices", "4xh100", "--json"])
+    plan = json.loads(result.stdout)
+    assert (plan["steps"], plan["workers"], plan["device"], len(plan["refusals"])) == (0, 4, "H100-80GB", 5)
+    assert plan["memory_bytes_per_rank"] == sum(plan["memory_bytes"].values())
+    assert isinstance(plan["memory_bytes_per_rank"], int)
+    text = CliRunner().invoke(app, ["plan", str(file)]).stdout
+    assert "BERT's 30,522 tokens" in text
+    assert "lacks: experts" in text
+
+
+@pytest.mark.parametrize(
+    ("overrides", "devices", "message"),
+    [
+        ([], "8xA100-80G", "did you mean 8xA100-80GB"),
+        ([], "8xA100", "8xA100-40GB or 8xA100-80GB"),
+        ([], "0xT4", "must count from 1"),
+        (["layout.tensor=2"], "3xT4", "use 4 devices"),
+        (["layout.tensor=3"], None, "does not divide"),
+    ],
+)
+def test_mistakes_are_refused(overrides, devices, message):
+    with pytest.raises(UserError, match=message):
+        raymega.plan(small("gpt", *overrides), devices=devices)
+
+
+def test_ranked_layouts_are_legal_and_those_that_fit_come_first():
+    plan = raymega.plan(experiment("megatron_gpt"), devices="8xV100-16GB")
+    for cost in plan.layouts:
+        check(load_config(plan.job.config, {f"layout.{key}": value for key, value in vars(cost.layout).items()}))
+    fitting = [cost.seconds for cost in plan.layouts if cost.fits]
+    assert fitting
+    assert fitting == sorted(cost.seconds for cost in plan.layouts[: len(fitting)])
+
+
+def test_each_way_to_save_memory_does():
+    def memory(*overrides):
+        common = ["layout.recompute=none", "layout.micro_batch=2", *overrides]
+        return raymega.plan(experiment("megatron_gpt"), common, devices="8xT4").memory_bytes_per_rank
+
+    assert memory("layout.zero=0") > memory() > memory("layout.zero=2") > memory("layout.zero=3")
+    assert memory() > memory("layout.sequence_parallel=true") > memory("layout.recompute=full")
+
+
+def test_the_automatic_micro_batch_is_the_largest_that_fits():
+    job, _ = sketch_job(experiment("bert_large"))
+    footprint, capacity = Footprint(job.config, job.model, gpu=True), 16 * 2**30
+    size = fit_micro_batch(footprint, 1, capacity)
+    chosen, larger = (peak_memory(footprint, Split.of(256, 1, each)).total for each in (size, size + 1))
+    assert chosen <= USABLE * capacity < larger
+    assert (fit_micro_batch(footprint, 1, 2**50), fit_micro_batch(footprint, 1, 1)) == (16384 // 512, 1)
+
+
+@pytest.mark.parametrize(("setting", "size"), [("pipeline=1", 64), ("pipeline=2", 16), ("micro_batch=100", 100)])
+def test_the_automatic_micro_batch_is_capped_and_fills_a_pipeline(setting, size):
+    job, _ = sketch_job(small("gpt", "train.global_batch=128", f"layout.{setting}"))
+    assert choose_micro_batch(job, Mesh()) == size
