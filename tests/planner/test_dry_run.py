@@ -30,14 +30,15 @@ def test_the_reference_jobs_agree_at_true_size(name, size):
         assert [played.micro_batches for played in report.ranks.values()] == [[8, 8], [8, 7]]
 
 
-@pytest.mark.parametrize(("kind", "interleave", "zero"), [("bert", 1, 1), ("ul2", 2, 3)])
-def test_every_kind_of_parallelism_at_once(corpus, kind, interleave, zero):
+# The interleaved schedule refuses the real 11 micro-batches, and 5 is the fewest that it also refuses.
+@pytest.mark.parametrize(("kind", "interleave", "zero", "count"), [("bert", 1, 1, 2), ("ul2", 2, 3, 5)])
+def test_every_kind_of_parallelism_at_once(corpus, kind, interleave, zero, count):
     layout = {"tensor": 2, "pipeline": 2, "sequence_parallel": True, "interleave": interleave, "zero": zero}
     settings = {f"layout__{key}": value for key, value in layout.items()}
     job = tiny_job(corpus, kind, train__precision="bf16", train__global_batch=21, layout__micro_batch=1, **settings)
     report = dry_run(job, 8)
     assert "played 6 of 8 ranks" in str(report)
-    assert (report.ranks[0].micro_batches, report.ranks[2].micro_batches) == ([1, 1], [1, 0])
+    assert (report.ranks[0].micro_batches, report.ranks[2].micro_batches) == ([1] * count, [1] * (count - 1) + [0])
     calls = report.ranks[0].calls
     assert {call.group for call in calls if not call.route} == {(0, 1), (0, 2), (0, 4), tuple(range(8))}
     assert {call.route for call in calls} == {None, (0, 4), (4, 0)}
