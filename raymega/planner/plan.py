@@ -140,8 +140,8 @@ def _corpora(config: Config, job: Job, samples: int) -> list[Corpus]:
     paths, weights, train = config.data.paths, config.data.weights, job.data.train
     if not isinstance(train, Stream):
         shares = weights or ((1.0,) if len(paths) == 1 else ())
-        counts = [round(samples * share / sum(shares)) for share in shares] or [None] * len(paths)
-        return [Corpus(path, taken, None) for path, taken in zip(paths, counts, strict=False)]
+        counts = [round(samples * share / sum(shares)) for share in shares]
+        return [Corpus(path, counts[number] if counts else None, None) for number, path in enumerate(paths)]
     if len(train.sources) != len(paths):  # the task made one source of all its files
         return [Corpus(", ".join(paths), samples, samples / train.size)]
     return [
