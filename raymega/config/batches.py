@@ -7,7 +7,7 @@ from raymega.config.schema import TrainConfig
 
 def batch_size(train: TrainConfig, samples: int) -> int:
     """Return the size of the step that starts after `samples`. The ramp is Megatron's: equally long stages."""
-    if train.rampup is None:
+    if train.rampup is None or train.rampup[0] >= train.global_batch:
         return train.global_batch
     first, increment, length = train.rampup
     stages = math.ceil((train.global_batch - first) / increment)

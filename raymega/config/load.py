@@ -149,8 +149,13 @@ def _assign(data: dict[str, Any], key: str, value: Any) -> None:
         data = data[section]
     if key == "task.kind" and data.get("kind", "bert") != value:
         _drop_task_defaults(data)
+    # An override is meant to win over what the file says in another way.
     if key == "optim.warmup_steps":
-        data.pop("warmup_fraction", None)  # the override is meant to win
+        data.pop("warmup_fraction", None)
+    if key == "optim.warmup_fraction" and value is not None:
+        data.pop("warmup_steps", None)
+    if key == "layout.pipeline" and value == 1:
+        data.pop("interleave", None)
     data[name] = value
 
 

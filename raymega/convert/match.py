@@ -22,10 +22,15 @@ def refuse_contradictions(config: Config, source: Source) -> None:
         )
     style = config.model.style
     preset = STYLES[style] if style is not None and style != source.defaults["style"] else source.fixed
+    given = {key: getattr(config.model, key) for key in source.fixed}
+    if wrong := [key for key, value in source.fixed.items() if given[key] not in (None, value)]:
+        first, nulls = wrong[0], " ".join(f"model.{key}=null" for key in wrong)
+        raise ConfigError(
+            f"model.{first}={given[first]}, but {source.location} has {source.fixed[first]}; "
+            f"remove model.{', model.'.join(wrong)}, or add {nulls}"
+        )
     for key, value in source.fixed.items():
-        if (given := getattr(config.model, key)) not in (None, value):
-            raise ConfigError(f"model.{key}={given}, but {source.location} has {value}; remove model.{key}")
-        if given is None and key in _LINEAGE and preset[key] != value:
+        if given[key] is None and key in _LINEAGE and preset[key] != value:
             raise ConfigError(f"model.style={style}, but {source.location} has {key}={value}; remove model.style")
 
 

@@ -66,7 +66,7 @@ class Engine:
         self.sharded = Sharded(stages, blocks, mesh, dtypes, layout.zero)
         self.shards = self.sharded.shards
         self.optimizer = OPTIMIZERS[job.config.optim.kind](self.shards, job.config.optim, mesh.stage)
-        self.share = Share(mesh.data.rank, mesh.data.size, choose_micro_batch(job, mesh))
+        self.share = Share(mesh.data.rank, mesh.data.size, self._agree_on_micro_batch())
         self.stopwatch = Stopwatch(mesh.device)
         self._pipeline = self._connect(stages) if len(stages) > 1 else None
         # Every rank of a replica loads the batch, and every rank of its last stage has the loss. One reports them.
@@ -153,6 +153,13 @@ class Engine:
             totals = totals + torch.stack([sums, self._vector(list(batch.counts.values())) * self._reports])
         self.sharded.release()
         return _means(terms, *self.mesh.world.sum(totals).tolist()), predictions
+
+    def _agree_on_micro_batch(self) -> int:
+        """Nodes may differ, but every rank must cut a batch alike. Collective over the world."""
+        own = choose_micro_batch(self.job, self.mesh)
+        if self.job.config.layout.micro_batch != "auto":
+            return own
+        return round(-self.mesh.world.max(self._vector([-own])).tolist()[0])
 
     def _infer(self, batch: MicroBatch) -> Scores | None:
         """Pass one micro-batch down the stages. With no backward there is one order, so this needs no schedule."""

@@ -56,7 +56,7 @@ class Split:
 
 
 def choose_micro_batch(job: Job, mesh: "Mesh") -> int:
-    """Ranks must agree without asking each other, so this reads the size of the hardware, never what is free."""
+    """This reads the size of the hardware, never what is free, so that a restart chooses the same."""
     if (given := job.config.layout.micro_batch) != "auto":
         return given
     if gpu := mesh.device.type == "cuda":

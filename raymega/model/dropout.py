@@ -78,6 +78,8 @@ def dropout(x: Tensor, rate: float, noise: Noise | None, site: int, residual: Te
     """Return `residual + dropout(x)`. Evaluation passes no noise."""
     if noise is None or rate == 0:
         return x if residual is None else residual + x
+    if torch.compiler.is_compiling() and isinstance(noise, StreamNoise):
+        return torch.compiler.disable(dropout)(x, rate, noise, site, residual)  # NumPy's generator cannot be traced
     return noise.at(site).apply(x, rate, residual)
 
 

@@ -5,7 +5,7 @@ import math
 import os
 import uuid
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 from raymega.checkpoint.manifest import read_manifest
 from raymega.config.load import Overrides, load_config, parse_overrides
@@ -33,7 +33,16 @@ def evaluate(
     scratch = out / f".scratch-{'torchrun' if under_torchrun() else uuid.uuid4().hex[:8]}"
     keeper = not under_torchrun() or os.environ["RANK"] == "0"
     run_section = {"dir": str(scratch), "eval_samples": manifest.config["run"]["eval_samples"], "mlflow": False}
-    fresh = {"model.init_from": str(checkpoint), "layout": {}, "cluster": {}, "run": run_section, "sweep": {}}
+    fresh: dict[str, Any] = {
+        "model.init_from": str(checkpoint),
+        "layout": {},
+        "cluster": {},
+        "run": run_section,
+        "sweep": {},
+    }
+    if other := given.get("data.eval_paths"):
+        # That is then what is scored, and the training data need not be at hand.
+        split, fresh = "valid", fresh | {"data.paths": other, "data.weights": None}
     config = load_config(load_config(manifest.config, fresh), given)
     if config.cluster.workers == "auto" and not under_torchrun():
         config = load_config(config, {"cluster.workers": config.layout.tensor * config.layout.pipeline})

@@ -34,10 +34,14 @@ def sweep(config: ConfigSource, overrides: Overrides = ()) -> SweepResult:
     space, job = Space(loaded), plan_job(loaded)
     if job.data.valid is None:
         raise ConfigError("a sweep ranks by validation; raise the second share of data.split, or set data.eval_paths")
+    metric, terms = loaded.sweep.metric, job.data.valid.samples([0])[0].counts
+    losses = ["valid_loss", *(f"valid_{term.replace('/', '_')}_loss" for term in terms)]
+    if metric not in losses + ["exact_match", "f1"] * (loaded.task.kind == "squad"):
+        raise ConfigError(f"sweep.metric={metric} is not something that this task reports; use {' or '.join(losses)}")
     if loaded.run.stop_at_step or loaded.run.stop_after_minutes:
         raise ConfigError("run.stop_at_step and run.stop_after_minutes would leave trials unfinished; remove them")
     # Sizes that follow from a swept key must follow it in each trial, so the model stays as it was written.
-    driver = _Driver(replace(job.config, model=loaded.model), job, space)
+    driver = _Driver(replace(job.config, model=replace(loaded.model, init_from=job.config.model.init_from)), job, space)
     with contextlib.ExitStack() as stack:
         stack.callback(RunLock(driver.ledger.dir).release)
         return driver.run(stack.enter_context(stop_on_signals()))

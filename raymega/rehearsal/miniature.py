@@ -8,6 +8,7 @@ from raymega.config.architecture import Architecture
 from raymega.config.check import check
 from raymega.config.load import load_config
 from raymega.config.schema import Config, LayoutConfig, RunConfig
+from raymega.data.files import formats
 from raymega.engine.job import Job, plan_job
 from raymega.run.record import METRICS
 from raymega.storage import place
@@ -50,7 +51,8 @@ def shrink(config: Config, run_dir: str, steps: int, overrides: Mapping[str, Any
         "model.head_size": _HEAD_SIZE,
         "model.ffn_size": 2 * heads * _HEAD_SIZE,
         "model.attention_kernel": "keyed",
-        "data.seq_len": min(config.data.seq_len, _MAX_SEQ_LEN),
+        "data.seq_len": config.data.seq_len if _fixed_length(config) else min(config.data.seq_len, _MAX_SEQ_LEN),
+        "train.rampup": config.train.rampup and [3, 2, 20],
         "optim.lr": min(config.optim.lr, _MAX_LR),
         "model.num_decoder_layers": model.num_decoder_layers and min(model.num_decoder_layers, depth),
         "model.init_from": None,
@@ -69,6 +71,11 @@ def shrink(config: Config, run_dir: str, steps: int, overrides: Mapping[str, Any
     }
     run = RunConfig(dir=run_dir, checkpoint_every=0, eval_every=10, eval_samples=7, keep_last=3, mlflow=False)
     return plan_job(load_config(replace(config, run=run), small | dict(overrides)))
+
+
+def _fixed_length(config: Config) -> bool:
+    """A question needs room, and pre-masked rows come as they are."""
+    return config.task.kind == "squad" or "hdf5" in formats(config.data).values()
 
 
 def compare_with_one_process(job: Job) -> Comparison:

@@ -22,6 +22,7 @@ class Trial:
     status: Literal["pending", "finished", "stopped", "diverged", "invalid", "failed"] = "pending"
     score: float | None = None  # at its last evaluation
     rungs: dict[str, float] = field(default_factory=dict)  # by samples seen
+    first_loss: float | None = None  # kept, since a resumed trial starts lower
     steps: int = 0
     planned_steps: int = 0
     samples: int = 0

@@ -15,7 +15,6 @@ class Referee:
 
     def __init__(self, trial: Trial, ledger: Ledger, rungs: dict[int, int], reduction: int, stop: Callable[[], None]):
         self.trial, self.ledger, self.rungs, self.reduction, self.stop = trial, ledger, rungs, reduction, stop
-        self._first_loss: float | None = None
         self._bad_steps = 0
 
     def metrics(self, record: Record) -> None:
@@ -41,10 +40,10 @@ class Referee:
 
     def _step(self, record: Record) -> None:
         loss = record["loss"]
-        self._first_loss = self._first_loss or loss
+        self.trial.first_loss = self.trial.first_loss or loss
         if loss is None and "loss_scale" in record:
             return  # an overflow; the guard knows when those have gone on too long
-        bad = loss is None or loss > _BLOW_UP * (self._first_loss or loss)
+        bad = loss is None or loss > _BLOW_UP * (self.trial.first_loss or loss)
         self._bad_steps = self._bad_steps + 1 if bad else 0
         if self._bad_steps >= _BAD_STEPS:
             self._end("diverged", f"the loss blew up at step {record['step'] - _BAD_STEPS + 1}")

@@ -7,6 +7,7 @@ from typing import Any
 
 from raymega.config.load import load_config
 from raymega.config.schema import Config
+from raymega.errors import ConfigError
 from raymega.search.space import Space
 
 _MAX_RUNGS = 3  # earlier than that, a loss says little about the end
@@ -22,6 +23,10 @@ class Ladder:
     @classmethod
     def of(cls, config: Config, steps: int, space: Space) -> "Ladder":
         axes = {axis.key: axis for axis in space.axes}
+        if config.train.rampup and "train.global_batch" in axes and not config.train.samples:
+            raise ConfigError(
+                "with train.rampup, trials of other batch sizes see equal data only if train.samples is set"
+            )
         if axes.keys() & {"train.steps", "train.epochs", "train.samples", "train.rampup"} or config.train.rampup:
             return cls(None, ())
 
@@ -35,8 +40,10 @@ class Ladder:
         budget = samples // unit * unit
         # Before every warm-up has ended, a comparison would merely pick the short ones.
         warm = max(values("optim.warmup_steps", config.optim.warmup_steps)) * max(batches)
-        if shares := [share for share in values("optim.warmup_fraction", config.optim.warmup_fraction or 0) if share]:
-            warm = max(shares) * (config.optim.decay_steps or steps) * config.train.global_batch
+        share = None if "optim.warmup_steps" in axes else config.optim.warmup_fraction
+        if share := max(values("optim.warmup_fraction", share or 0)):
+            length = max(values("optim.decay_steps", config.optim.decay_steps or steps))
+            warm = share * length * (max(batches) if "optim.decay_steps" in axes else config.train.global_batch)
         levels = range(_MAX_RUNGS, 0, -1) if config.sweep.early_stopping else ()
         rungs = {budget // config.sweep.reduction**level // unit * unit for level in levels}
         return cls(budget, tuple(sorted(rung for rung in rungs if rung >= max(warm, *batches))))
@@ -56,7 +63,7 @@ class Ladder:
             "train.samples": None,
         }
         changes["run.eval_at"] = sorted({*trial.run.eval_at, *self.rung_steps(batch)})
-        for name in ("decay_steps", "wsd_decay_steps"):
+        for name in ("decay_steps", "wsd_decay_steps", "hold_steps"):
             if (steps := getattr(trial.optim, name)) is not None and f"optim.{name}" not in values:
                 changes[f"optim.{name}"] = steps * config.train.global_batch / batch
         return load_config(trial, changes)

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.ranks import train_on_ranks
-from tests.tiny import column, tiny_config
+from tests.tiny import column, tiny_config, tiny_job
 
 
 def test_the_batch_ramps_up_and_the_schedule_counts_samples(corpus, tmp_path):
@@ -22,3 +22,8 @@ def test_a_time_limit_saves_and_stops_and_the_next_command_goes_on(corpus, tmp_p
     config = tiny_config(corpus, "gpt", tmp_path, run__stop_after_minutes=1e-9)
     summaries = [train_on_ranks(2, config) for _ in range(2)]
     assert [(summary.step, summary.finished) for summary in summaries] == [(1, False), (2, False)]
+
+
+def test_a_batch_shrunk_below_the_ramps_start_stays_constant(corpus):
+    job = tiny_job(corpus, "gpt", train__rampup=[32, 8, 100])
+    assert {len(samples) for _, samples in job.batches(0, 0)} == {8}

@@ -5,6 +5,7 @@ import json
 from raymega.cli.rehearse import verify
 from raymega.config.load import dump_config
 from raymega.rehearsal.miniature import compare_with_one_process, shrink
+from tests.hdf5_shards import write_hdf5_shards
 from tests.ranks import train_on_ranks
 from tests.tiny import lines, tiny_config
 
@@ -25,3 +26,9 @@ def test_a_wrong_or_repeated_step_fails_the_comparison(corpus, tmp_path):
     for records, passed in [([first], True), ([first | {"loss": first["loss"] + 1e-8}], False), ([first] * 2, False)]:
         (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in records + rest))
         assert compare_with_one_process(job).passed == passed
+
+
+def test_pre_masked_rows_keep_their_length(corpus, tmp_path):
+    vocab_size = write_hdf5_shards(corpus / "sentences", tmp_path / "shards", seq_len=48)
+    config = tiny_config(corpus, data={"paths": str(tmp_path / "shards"), "seq_len": 48}, model__vocab_size=vocab_size)
+    assert shrink(config, str(tmp_path / "run"), 3, {}).config.data.seq_len == 48

@@ -79,3 +79,11 @@ def test_the_edges_of_a_range():
     rate, warm_up = space({"optim.lr": {"loguniform": [1e-4, 1]}, "optim.warmup_steps": {"grid": [0, 5, 9]}}).axes
     assert [rate.edge(value) for value in (2e-4, 1e-2, 0.5)] == ["lower", None, "upper"]
     assert [warm_up.edge(value) for value in (0, 5, 9)] == [None, None, "upper"]
+
+
+def test_a_swept_warm_up_replaces_the_configs_share_and_a_hold_is_scaled():
+    base = {"train": {"steps": 240, "global_batch": 8}, "optim": {"warmup_fraction": 0.1, "hold_steps": 100}}
+    config = load_config(base, ["sweep.space.optim.warmup_steps={choice: [5, 100]}"])
+    ladder = Ladder.of(config, 240, Space(config))
+    assert ladder.rungs == (960,)
+    assert ladder.trial_config(config, {"train.global_batch": 32}, "here").optim.hold_steps == 25

@@ -1,0 +1,162 @@
+"""The requests that keep one MLflow run, and the making of a new SQLite store."""
+
+import json
+import os
+import re
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from raymega.tracking.backlog import Value
+from raymega.tracking.reporter import Status
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+IDENTITY_TAG = "raymega.identity"
+STATUS_TAG = "raymega.status"
+SQLITE = "sqlite:///"
+_LONGEST_TEXT = 5000
+_STATUSES = {"finished": "FINISHED", "failed": "FAILED", "stopped": "KILLED", "interrupted": "KILLED"}
+
+
+class MlflowRun:
+    """The requests to MLflow. Any of them may raise, and any may be repeated."""
+
+    _client: "MlflowClient"
+
+    def __init__(
+        self, uri: str, experiment: str, name: str, identity: str, params: Mapping[str, Any], parent: str | None
+    ) -> None:
+        self.id, self._parent = "", parent
+        self._uri, self._experiment, self._name, self._identity = uri, experiment, name, identity
+        self._params = {_key(key): _text(value) for key, value in params.items()}
+        self._status = ""  # as the store has it
+
+    def attach(self) -> dict[str, int] | None:
+        """Find or create the run. Return the highest step of each of its metrics, unless it is the run in use."""
+        from mlflow import MlflowClient
+
+        if store := _sqlite_file(self._uri):
+            _create_store(store)
+        self._client = MlflowClient(self._uri)
+        experiment = self._experiment_id(store)
+        if (run := self._find(experiment, self._identity)) is None:
+            tags = {IDENTITY_TAG: self._identity}
+            if self._parent is not None:
+                if (parent := self._find(experiment, self._parent)) is None:
+                    raise LookupError("the sweep's own run is not there yet")
+                tags["mlflow.parentRunId"] = parent.info.run_id
+            run = self._client.create_run(experiment, None, tags, self._name)
+        self._status = ""
+        if run.info.run_id == self.id:
+            return None
+        self._log_params(run.info.run_id, run.data.params, run.data.tags)
+        self.id = run.info.run_id
+        return {metric.key: metric.step for metric in run.data.to_proto().metrics}
+
+    def set_status(self, status: Status | None) -> None:
+        name = status or "running"
+        if name == self._status:
+            return
+        if status:
+            self._client.set_terminated(self.id, _STATUSES[status])
+        else:
+            self._client.update_run(self.id, "RUNNING")
+        self.log_tags({STATUS_TAG: name})
+        self._status = name
+
+    def log_tags(self, tags: Mapping[str, str]) -> None:
+        from mlflow.entities import RunTag
+
+        batch = [RunTag(_key(key), _text(value)) for key, value in tags.items()]
+        self._client.log_batch(self.id, tags=batch, synchronous=True)
+
+    def log_values(self, values: Iterable[Value]) -> None:
+        from mlflow.entities import Metric
+
+        batch = [Metric(key, value, timestamp_ms, step) for key, value, timestamp_ms, step in values]
+        self._client.log_batch(self.id, metrics=batch, synchronous=True)
+
+    def log_file(self, name: str, data: bytes) -> None:
+        with tempfile.TemporaryDirectory(prefix="raymega-mlflow-") as scratch:
+            Path(scratch, name).write_bytes(data)
+            self._client.log_artifact(self.id, str(Path(scratch, name)))
+
+    def _find(self, experiment: str, identity: str) -> Any:
+        query = f"tags.`{IDENTITY_TAG}` = '{identity}'"
+        found = self._client.search_runs([experiment], query, max_results=1, order_by=["attributes.start_time ASC"])
+        return found[0] if found else None
+
+    def _log_params(self, run_id: str, stored: Mapping[str, str], tags: Mapping[str, str]) -> None:
+        from mlflow.entities import Param, RunTag
+
+        new = [Param(key, value) for key, value in self._params.items() if key not in stored]
+        # MLflow refuses to change a parameter, so a tag holds its present value.
+        changed = [
+            RunTag(f"changed.{key}", value)
+            for key, value in self._params.items()
+            if tags.get(f"changed.{key}", stored.get(key, value)) != value
+        ]
+        self._client.log_batch(run_id, params=new, tags=changed, synchronous=True)
+
+    def _experiment_id(self, store: Path | None) -> str:
+        from mlflow.exceptions import MlflowException
+
+        if (experiment := self._client.get_experiment_by_name(self._experiment)) is None:
+            try:
+                return self._client.create_experiment(self._experiment, _artifact_root(store) if store else None)
+            except MlflowException:
+                # Another run may have created it just now.
+                if (experiment := self._client.get_experiment_by_name(self._experiment)) is None:
+                    raise
+        return str(experiment.experiment_id)
+
+
+def _sqlite_file(uri: str) -> Path | None:
+    if not uri.startswith(SQLITE):
+        return None
+    from sqlalchemy import make_url
+
+    return Path(make_url(uri).database or "").absolute()
+
+
+def _artifact_root(store: Path) -> str:
+    return store.with_name("mlflow-artifacts").as_uri()
+
+
+def _create_store(path: Path) -> None:
+    """Make a new store appear whole. MLflow migrates in place, and a second process or a kill would ruin it."""
+    if path.exists():
+        return
+    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    with tempfile.TemporaryDirectory(prefix="raymega-mlflow-") as scratch:
+        SqlAlchemyStore(f"{SQLITE}{scratch}/new.db", _artifact_root(path)).engine.dispose()
+        try:
+            shutil.copyfile(f"{scratch}/new.db", draft)
+            _publish(draft, path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def _publish(draft: Path, path: Path) -> None:
+    try:
+        os.link(draft, path)  # Unlike a rename, this never replaces a store that someone else has begun to use.
+    except OSError:
+        if not path.exists():  # a file system without hard links
+            draft.rename(path)
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[^\w.\- ]", "_", name)[:240]
+
+
+def _text(value: Any) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
+    return text.encode(errors="backslashreplace").decode()[:_LONGEST_TEXT]
