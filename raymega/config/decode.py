@@ -181,13 +181,13 @@ def _mismatch(key: str, hint: Any, value: Any) -> str:
 
 def _unknown(key: str, path: str, siblings: Mapping[str, Any]) -> str:
     name = key.removeprefix(path).lstrip(".")
-    known = {dotted: owner for dotted, owner, _ in settings()}
+    known = {dotted: owner for dotted, owner, _ in reversed(list(settings()))}
     if key in known and path == "task":
         return f"{key} belongs to task.kind={known[key]().kind}, not to this task; remove it or change task.kind"
     if key in known:
         return f"{key} must be nested in a file: write `{name.split('.')[0]}:` and indent the rest under it"
     wanted = name.lower().replace("-", "_")
-    near = [dotted for dotted in known if dotted.endswith(f".{wanted}")]
+    near = [dotted for dotted in reversed(known) if dotted.endswith(f".{wanted}")]
     near += [_join(path, match) for match in difflib.get_close_matches(wanted, siblings, n=1)]
     return f"unknown key {key}; " + (
         f"did you mean {near[0]}?" if near else f"{path or 'a config'} has the keys {', '.join(siblings)}"

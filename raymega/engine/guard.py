@@ -39,7 +39,7 @@ class Guard:
     def _accept(self, now: Progress, loss: float, note: str = "") -> Verdict:
         recent = (*now.recent_losses, loss)[-self.config.spike_window :] if self.config.spike != "ignore" else ()
         if scale := now.loss_scale if now.updates == 0 and now.step > 1 else None:
-            note = f"The fp16 loss scale settled at {scale.value:g}, after {now.step - 1} skipped steps."
+            note = f"The fp16 loss scale settled at {scale.value:,.10g}, after {now.step - 1} skipped steps."
         return Verdict(replace(now, updates=now.updates + 1, recent_losses=recent), True, note)
 
     def _not_finite(self, now: Progress) -> Verdict:

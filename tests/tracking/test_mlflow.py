@@ -13,6 +13,7 @@ from mlflow import MlflowClient
 from werkzeug.serving import make_server
 
 from raymega.tracking import mlflow as module
+from raymega.tracking import mlflow_run
 from raymega.tracking.mlflow import MlflowReporter, tracking_uri
 from tests.processes import user_environment, wait_until
 
@@ -220,7 +221,7 @@ def test_a_store_that_is_not_finished_does_not_appear(tmp_path, monkeypatch):
 
     monkeypatch.setattr(shutil, "copyfile", fill_the_disk)
     with pytest.raises(OSError, match="No space"):
-        module._create_store(tmp_path / "mlflow.db")
+        mlflow_run._create_store(tmp_path / "mlflow.db")
     assert not list(tmp_path.iterdir())
 
 
