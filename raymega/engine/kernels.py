@@ -1,6 +1,7 @@
 """Choosing kernels and process-wide settings for a device."""
 
 import ctypes
+import os
 import resource
 import sys
 
@@ -43,3 +44,6 @@ def tune_process(job: Job, device: torch.device) -> None:
         # By default glibc returns each large tensor to the kernel, and the next step faults it in again.
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        # oneDNN keeps a kernel for each shape. Its default of 1,024 adds hundreds of megabytes as lengths vary.
+        for name in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+            os.environ.setdefault(name, "128")

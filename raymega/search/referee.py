@@ -1,5 +1,6 @@
 """Watching one trial's record, and ending the trial when it trails or diverges."""
 
+import math
 from collections.abc import Callable
 
 from raymega.search.ledger import Ledger, Trial
@@ -29,6 +30,8 @@ class Referee:
             self._end("invalid", f"sweep.metric={self.ledger.metric} is none of {known}")
         elif (score := record[self.ledger.metric]) is None:
             self._end("diverged", f"{self.ledger.metric} is not finite at step {record['step']}")
+        elif (record["valid_loss"] or 0) > _BLOW_UP * (self.trial.first_loss or math.inf):
+            self._end("diverged", f"the validation loss had blown up by step {record['step']}")
         else:
             self._evaluation(record["step"], score)
 

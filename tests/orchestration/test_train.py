@@ -38,7 +38,7 @@ def test_ray_data_streams_the_batches_that_one_process_builds(ray_cluster, corpu
     watcher = StopOnceStreamed()
     with pytest.raises(Interrupted, match="saved at step"):
         train_on_ray(job, watcher.stop, [watcher])
-    engine = Engine(job, Mesh())
+    engine = Engine(tiny_job(corpus, "bert"), Mesh())
     engine.initialise()
     for line in [line for line in lines(tmp_path) if line["streamed"]]:
         batches = engine.share.load(job.data.train, range(line["samples"] - 8, line["samples"]))

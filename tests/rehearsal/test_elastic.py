@@ -15,6 +15,7 @@ from tests.tiny import column, tiny_config
 
 def test_a_run_goes_from_4_to_2_to_3_to_4_workers_and_stays_the_same_run(corpus, tmp_path):
     elastic = {"cluster.workers": [2, 4], "cluster.grow_seconds": 0, "run.checkpoint_every": 2}
+    elastic |= {"cluster.max_restarts": 20}  # the kills may come faster than progress does
     job = shrink(tiny_config(corpus, "bert"), str(tmp_path), 10**6, elastic)
     with local_cluster() as cluster, Victim(job) as run:
         run.wait_until(lambda: run.seen("waiting"))
