@@ -1,78 +1,119 @@
-"""raymega's whole step under Ray beside the transformers peer, interleaved, on the same work.
+"""raymega's whole step beside its peers, interleaved, on the same work.
 
-python benchmarks/speed.py --peer PATH/peer_step.py [--rounds 2] [bert gpt]
+    python benchmarks/speed.py --peer PATH/peer_step.py [--write] [bert bert-base gpt t5 gpt-dp2 gpt-tp2]
+
+raymega runs under Ray, with data and logging; where Ray is not installed, under torchrun. DeepSpeed and megatron-core
+are left out, with a message, unless they are installed. --write replaces the table in docs/speed.md.
 """
 
 import argparse
+import importlib.util
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
 import tempfile
+from itertools import pairwise
 from pathlib import Path
 
 from workloads import WORKLOADS, workload
 
 import raymega
-from raymega.orchestration.session import ray_session
 
-# glibc then keeps freed memory. It speeds the peer up, and raymega's ranks set the same for themselves.
+HERE = Path(__file__).resolve().parent
+# glibc then keeps freed memory. It speeds the peers up, and raymega's ranks set the same for themselves.
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "68719476736"}
 WARM_UP_STEPS = 2
+# Each case's workload, its peers (the last is the one to beat), and raymega's settings.
+CASES = {name: (name, ["stock", "tuned"], {"cluster.workers": 1}) for name in WORKLOADS} | {
+    "gpt-dp2": ("gpt", ["deepspeed", "ddp"], {"cluster.workers": 2, "train.global_batch": 8}),
+    "gpt-tp2": ("gpt", ["megatron"], {"cluster.workers": 2, "layout.tensor": 2}),
+}
 
 
-def run_peer(script, name, tuned, args):
-    command = [sys.executable, script, name, f"--threads={args.threads}", f"--steps={args.steps}", *["--tuned"] * tuned]
-    output = subprocess.run(command, env=os.environ | (ALLOCATOR if tuned else {}), capture_output=True, check=True)
-    result = json.loads(output.stdout.splitlines()[-1])
-    tokens = result["useful_tokens_per_s"] * result["step_s_min"]
-    return {"seconds": result["step_s_median"], "tokens": tokens, "mib": result["peak_rss_mib"]}
+def torchrun(ranks):
+    return [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        f"--nproc-per-node={ranks}",
+    ]
 
 
-def run_raymega(name, args):
+def run_peer(name, kind, args):
+    launcher = [sys.executable] if kind in ("stock", "tuned") else torchrun(2)
+    command = map(str, [*launcher, HERE / "peers.py", args.peer, name, kind, args.steps, args.threads, args.device])
+    done = subprocess.run(
+        command, env=os.environ | ({} if kind == "stock" else ALLOCATOR), capture_output=True, text=True
+    )
+    if found := re.search(r'^\{"seconds".*', done.stdout, re.MULTILINE):
+        return json.loads(found[0])
+    print(f"{kind} did not run: {re.findall(r'.*Error.*', done.stderr)[:1]}", flush=True)
+    return None
+
+
+def run_raymega(name, settings, args):
     with tempfile.TemporaryDirectory() as folder:
         overrides = {"run.dir": f"{folder}/run", "train.steps": WARM_UP_STEPS + 2 * args.steps, "run.log_every": 1000}
-        config, task = workload(name, overrides | {"cluster.workers": 1, "cluster.threads_per_worker": args.threads})
-        raymega.train(config, task=task)
+        overrides |= settings | {"cluster.threads_per_worker": args.threads, "cluster.device": args.device}
+        launcher = [sys.executable] if importlib.util.find_spec("ray") else torchrun(settings["cluster.workers"])
+        subprocess.run(
+            [*launcher, __file__, "--train", name, json.dumps(overrides)], check=True, stdout=subprocess.DEVNULL
+        )
         lines = [json.loads(line) for line in Path(folder, "run/metrics.jsonl").read_text().splitlines()]
     # From one step's end to the next, so that logging and everything else between steps counts.
-    seconds = [b["time"] - a["time"] for a, b in zip(lines[WARM_UP_STEPS - 1 :], lines[WARM_UP_STEPS:], strict=False)]
-    return {
-        "seconds": statistics.median(seconds),
-        "tokens": lines[-1]["tokens"],
-        "mib": lines[-1]["peak_memory_bytes"] >> 20,
-    }
+    seconds = statistics.median(b["time"] - a["time"] for a, b in pairwise(lines[WARM_UP_STEPS - 1 :]))
+    last = lines[-1]
+    rate = 1000 * last["tflops"] * last["seconds"] / seconds
+    return {"seconds": seconds, "tokens": last["tokens"], "mib": last["peak_memory_bytes"] >> 20, "gflops": rate}
+
+
+def measure(case, args):
+    name, peers, settings = CASES[case]
+    runs = {who: [] for who in (*peers, "raymega")}
+    for _ in range(args.rounds):
+        for who, results in runs.items():
+            results.append(run_raymega(name, settings, args) if who == "raymega" else run_peer(name, who, args))
+    best = {who: min(results, key=lambda run: run["seconds"]) for who, results in runs.items() if all(results)}
+    for who, run in best.items():
+        assert run["tokens"] == best["raymega"]["tokens"], "the work differs"
+        over = f"{best[peers[-1]]['seconds'] / run['seconds']:.2f}x" if peers[-1] in best else "-"
+        rate = best["raymega"]["gflops"] * best["raymega"]["seconds"] / run["seconds"]
+        cells = [case, who, f"{run['seconds']:.2f}", f"{run['tokens'] / run['seconds']:,.0f}", over, f"{rate:.0f}"]
+        yield f"| {' | '.join(cells)} | {run['mib']:,} |"
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
-    parser.add_argument("--peer", default=Path(__file__).resolve().parents[2] / "shared/bin/peer_step.py")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="*", default=list(CASES))
+    parser.add_argument("--peer", default=HERE.parents[1] / "shared/bin/peer_step.py")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--write", action="store_true")
     args = parser.parse_args()
     if not Path(args.peer).exists():
         parser.error(f"{args.peer} is missing; give the peer's script with --peer")
-    rows = []
-    with ray_session(min_cpus=args.threads):
-        for name in args.workloads:
-            runs = {"stock": [], "tuned": [], "raymega": []}
-            for _ in range(args.rounds):
-                runs["stock"].append(run_peer(args.peer, name, False, args))
-                runs["tuned"].append(run_peer(args.peer, name, True, args))
-                runs["raymega"].append(run_raymega(name, args))
-            best = {who: min(results, key=lambda result: result["seconds"]) for who, results in runs.items()}
-            for who, result in best.items():
-                assert abs(result["tokens"] / best["raymega"]["tokens"] - 1) < 0.01, "the work differs"
-                speed, over = result["tokens"] / result["seconds"], best["tuned"]["seconds"] / result["seconds"]
-                rows.append(
-                    f"| {name} | {who} | {result['seconds']:.2f} | {speed:,.0f} | {over:.2f}x | {result['mib']:,} |"
-                )
-    print("\n| Workload | Trainer | Step, s | Tokens/s | Over tuned | Peak memory, MiB |\n|---|---|---|---|---|---|")
+    rows = ["| Workload | Trainer | Step, s | Tokens/s | Over the peer | Useful GFLOP/s a rank | Peak memory, MiB |"]
+    rows.append("|---" * 7 + "|")
     print("\n".join(rows))
+    for case in args.cases:
+        for row in measure(case, args):
+            print(row, flush=True)
+            rows.append(row)
+    if args.write:
+        page = HERE.parent / "docs/speed.md"
+        page.write_text(re.sub(r"\| Workload \|.*\n(\|.*\n)+", "\n".join(rows) + "\n", page.read_text(), count=1))
 
 
 if __name__ == "__main__":
-    main()
+    if sys.argv[1:2] == ["--train"]:
+        config, task = workload(sys.argv[2], json.loads(sys.argv[3]))
+        raymega.train(config, task=task)
+    else:
+        main()

@@ -32,6 +32,9 @@ WORKLOADS = {
         "train": {"global_batch": 4},
     },
 }
+WORKLOADS["bert-base"] = WORKLOADS["bert"] | {
+    "model": WORKLOADS["bert"]["model"] | {"num_layers": 12, "hidden_size": 768, "num_heads": 12, "ffn_size": 3072}
+}
 
 
 def workload(name, overrides):

@@ -32,6 +32,8 @@ def check(config: Config) -> None:
     for key, value in flatten(encode(config)).items():
         if any(str(item).startswith(UNFILLED) for item in (value if isinstance(value, list) else [value])):
             raise ConfigError(f"{key} is still to be filled in ({value}); edit the config, or add {key}=...")
+    if config.run.profile and config.run.profile[0] > config.run.profile[1]:
+        raise ConfigError(f"run.profile={list(config.run.profile)} ends before it begins; write [first, last]")
     if config.train.steps == 0:
         raise ConfigError("train.steps is 0, so nothing would be trained; set it")
     if not config.data.paths:

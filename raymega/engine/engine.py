@@ -115,13 +115,14 @@ class Engine:
                 sums.add_(torch.stack([output.sums[term].detach() for term in terms]))
             return (output.objective,)
 
-        if self._pipeline is not None:
-            self._pipeline.run(forward, len(batches))
-        for number in range(len(batches) if self._pipeline is None else 0):
-            (objective,) = forward(0, number, ())
-            self.sharded.before_backward(0, last=number == len(batches) - 1)
-            objective.backward()
-        self.sharded.complete_gradients()
+        with self.stopwatch("passes"):
+            if self._pipeline is not None:
+                self._pipeline.run(forward, len(batches))
+            for number in range(len(batches) if self._pipeline is None else 0):
+                (objective,) = forward(0, number, ())
+                self.sharded.before_backward(0, last=number == len(batches) - 1)
+                objective.backward()
+            self.sharded.complete_gradients()
         work = [sum(b.num_tokens for b in batches), sum(useful_flops(self.job.model, b) for b in batches)]
         once = torch.cat([self._vector(work), sums, counts * (self.mesh.data.rank == 0)]) * self._reports
         with self.stopwatch("totals"):

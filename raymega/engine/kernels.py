@@ -2,11 +2,14 @@
 
 import ctypes
 import os
+import re
 import resource
 import sys
 
 import torch
 
+from raymega.config.schema import Precision
+from raymega.engine.devices import DEVICES
 from raymega.engine.job import Job
 from raymega.model.inputs import Kernels
 
@@ -33,6 +36,14 @@ def peak_memory_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def peak_tflops(device: torch.device, precision: Precision) -> float | None:
+    """Return the maker's figure for a GPU that is in the table."""
+    if device.type != "cuda":
+        return None
+    words = re.split(r"[ -]", torch.cuda.get_device_name(device).upper().replace("RTX ", "RTX"))
+    return next((known.flops(precision) / 1e12 for known in DEVICES if known.name.partition("-")[0] in words), None)
 
 
 def tune_process(job: Job, device: torch.device) -> None:

@@ -16,8 +16,9 @@ from raymega.engine.evaluation import evaluate
 from raymega.engine.feed import Feed, StepData, prefetch
 from raymega.engine.guard import Guard, Verdict
 from raymega.engine.job import Job
-from raymega.engine.kernels import peak_memory_bytes
+from raymega.engine.kernels import peak_memory_bytes, peak_tflops
 from raymega.engine.messages import Ended, Event, Link, Loaded, Message, Metrics, Start, Tick, finite
+from raymega.engine.profiler import Profiler
 from raymega.engine.saver import Saver
 from raymega.engine.stragglers import Stragglers
 from raymega.errors import DamagedCheckpoint
@@ -45,6 +46,9 @@ class Loop:
         self._saved_at = time.monotonic()
         self._deadline = time.monotonic() + start.seconds_left
         self._busy_seconds = 0.0
+        self._phases: dict[str, float] = {}
+        self.profiler = Profiler(config.run.profile, config.run.nsight, mesh, self.engine.stopwatch, link)
+        self._peak_tflops = config.run.peak_tflops or peak_tflops(mesh.device, config.train.precision)
 
     def run(self, feed: Feed) -> Ended:
         if damage := self._load():
@@ -65,14 +69,18 @@ class Loop:
         if self.job.steps == 0:
             self._evaluate()
         while (step := self.progress.step + 1) <= self.job.last_step:
+            self.profiler.before(step)
             verdict, (pause, overdue, late) = self._step(data)
             if verdict.leave_out:
                 return Ended("rollback", step, verdict.note, verdict.leave_out)
             if step == self.job.steps or step in run.eval_at or _due(step, run.eval_every):
-                self._evaluate()
+                with self.engine.stopwatch("evaluation"):
+                    self._evaluate()
             last = step == self.job.last_step or late
             if last or pause or overdue or _due(step, run.checkpoint_every):
-                self._save(last or pause)
+                with self.engine.stopwatch("saving"):
+                    self._save(last or pause)
+            self.profiler.after(step, self._phases, ending=last or pause)
             if last or pause:
                 return Ended("done" if last else "paused", step)
         return Ended("done", self.progress.step)
@@ -80,7 +88,8 @@ class Loop:
     def _step(self, data: Iterator[StepData]) -> tuple[Verdict, list[bool]]:
         """Return the guard's verdict, and whether to pause, to save by the clock, and to stop by the clock."""
         began, before = time.perf_counter(), self.progress
-        item = next(data)
+        with self.engine.stopwatch("data"):
+            item = next(data)
         data_seconds = time.perf_counter() - began
         assert (item.step, item.samples.start) == (before.step + 1, before.samples), "the feed lost its place"
         scale = before.loss_scale.value if before.loss_scale else 1.0
@@ -90,7 +99,8 @@ class Loop:
         lr = self.job.learning_rate(before)
         if verdict.apply:
             self.engine.update(lr, self.progress.updates, measured.grad_norm, scale)
-        self._busy_seconds = data_seconds + self.engine.stopwatch.take()["forward"]
+        self._phases = self.engine.stopwatch.take()
+        self._busy_seconds = data_seconds + self._phases["forward"]
         details = {"data_seconds": data_seconds, "streamed": int(item.streamed), "skipped": int(not verdict.apply)}
         details |= {"loss_scale": scale} if before.loss_scale else {}
         self._tell(Metrics(self._record(measured, lr, time.perf_counter() - began) | details))
@@ -106,6 +116,7 @@ class Loop:
         return [self.link.pause_requested(), overdue, time.monotonic() > self._deadline, *busy]
 
     def _record(self, measured: Measured, lr: float, seconds: float) -> dict[str, Any]:
+        tflops = measured.flops / seconds / self.world.size / 1e12
         return {
             "step": self.progress.step,
             "loss": finite(measured.loss),
@@ -116,7 +127,8 @@ class Loop:
             "workers": self.world.size,
             "time": time.time(),
             "samples": self.progress.samples,
-            "tflops": measured.flops / seconds / self.world.size / 1e12,
+            "tflops": tflops,
+            **({"mfu": tflops / self._peak_tflops} if self._peak_tflops else {}),
             "peak_memory_bytes": peak_memory_bytes(self.engine.mesh.device),
             **{f"{term.replace('/', '_')}_loss": finite(loss) for term, loss in measured.losses.items()},
         }

@@ -63,6 +63,7 @@ class File:
 
     name: str
     data: bytes
+    attach: bool = False  # to the MLflow run too
 
 
 @dataclass(frozen=True)

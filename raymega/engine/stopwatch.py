@@ -12,12 +12,18 @@ import torch
 class Stopwatch:
     def __init__(self, device: torch.device) -> None:
         self._gpu = device.type == "cuda"
+        self.labelled = False  # name each phase in traces
         self._spans: list[tuple[str, Any, Any]] = []
 
     @contextlib.contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
         start = self._mark()
-        yield
+        with contextlib.ExitStack() as labels:
+            if self.labelled:
+                labels.enter_context(torch.profiler.record_function(f"raymega:{phase}"))
+            if self.labelled and self._gpu:
+                labels.enter_context(torch.cuda.nvtx.range(phase))
+            yield
         self._spans.append((phase, start, self._mark()))
 
     def take(self) -> dict[str, float]:

@@ -44,7 +44,9 @@ class Crew:
             sharded = self._placement.bundle_count > self.capacity.sizing.tensor
             main = partial(host_main, self.name, self.mailbox, cloudpickle.dumps(self._job.for_workers()), sharded)
             report = partial(_report_death, self.name, self.mailbox)
-            self._workers = start_workers(lambda: main(), self._placement, report, self._scratch)
+            self._workers = start_workers(
+                lambda: main(), self._placement, report, self._scratch, self._job.config.run.nsight
+            )
         self.poll()
         waited = time.monotonic() - self._began
         if self._workers is None:

@@ -126,6 +126,8 @@ def _process_group(job: Job) -> Iterator[Mesh]:
     low, high = (size, size) if workers == "auto" else (workers, workers) if isinstance(workers, int) else workers
     if not low <= size <= high and os.environ["RANK"] == "0":
         print(f"torchrun started {size} ranks, so cluster.workers={workers} does not apply.", flush=True)
+    if config.run.nsight and "NSYS_PROFILING_SESSION_ID" not in os.environ:
+        raise ConfigError("with run.nsight under torchrun, start it as `nsys profile torchrun ...`")
     if config.cluster.preemption_notices != "none":
         raise ConfigError("cluster.preemption_notices needs Ray; under torchrun, set it to none and send SIGTERM")
     gpu = torch.cuda.is_available() if config.cluster.device == "auto" else config.cluster.device == "cuda"

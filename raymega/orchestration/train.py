@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import shutil
 from collections.abc import Sequence
 
 from raymega.config.load import ConfigSource, Overrides, load_config
@@ -40,6 +41,8 @@ def launch(job: Job, reporters: Sequence[Reporter] = (), quiet: bool = False) ->
         return train_under_torchrun(job, reporters, quiet)
     if importlib.util.find_spec("ray") is None:
         raise UserError("Ray is not installed; install it, or launch with `torchrun --standalone -m raymega train ...`")
+    if job.config.run.nsight and not os.environ.get("RAY_ADDRESS") and shutil.which("nsys") is None:
+        raise UserError("run.nsight needs `nsys` on the PATH; install Nsight Systems, or use run.profile alone")
     with stop_on_signals() as stop:
         return train_on_ray(job, stop, reporters, quiet)
 

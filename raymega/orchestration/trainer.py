@@ -29,6 +29,8 @@ _SETTINGS = {
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # the driver watches for drains itself
     "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0",
 }
+# Ranks are forks of a process that the worker starts.
+_NSIGHT = {"nsight": {"t": "cuda,nvtx,cublas,osrt", "trace-fork-before-exec": "true", "stop-on-exit": "true"}}
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,11 @@ class Workers:
 
 
 def start_workers(
-    function: Callable[[], None], placement: PlacementGroup, on_death: Callable[[int, str], None], scratch: str
+    function: Callable[[], None],
+    placement: PlacementGroup,
+    on_death: Callable[[int, str], None],
+    scratch: str,
+    nsight: bool,
 ) -> Workers:
     """Run `function` in a Ray Train worker on each bundle. `on_death` is called, in the controller, for each loss."""
     resources = placement.bundle_specs[0]
@@ -48,7 +54,9 @@ def start_workers(
         scaling_config=ScalingConfig(
             num_workers=placement.bundle_count, use_gpu="GPU" in resources, resources_per_worker=resources
         ),
-        run_config=RunConfig(storage_path=tempfile.mkdtemp(dir=scratch)),
+        run_config=RunConfig(
+            storage_path=tempfile.mkdtemp(dir=scratch), worker_runtime_env=_NSIGHT if nsight else None
+        ),
     )
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     controller: Any = ray.remote(num_cpus=0, label_selector=here, runtime_env={"env_vars": _SETTINGS})(_Controller)

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 from raymega.config.schema import LayoutConfig
 from raymega.config.stages import unit_costs
+from raymega.engine.devices import Device
 from raymega.engine.footprint import Footprint, Stage
 from raymega.engine.job import Job
 from raymega.engine.memory import USABLE, Memory, Split, fit_micro_batch, peak_memory
-from raymega.planner.devices import Device
 
 EFFICIENCY = 0.5  # of the nominal rate, on large matrices
 LINK_EFFICIENCY = 0.7

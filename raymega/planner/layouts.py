@@ -7,9 +7,9 @@ from itertools import product
 from raymega.config.check import divisors
 from raymega.config.schema import LayoutConfig, Recompute
 from raymega.config.stages import num_units
+from raymega.engine.devices import Device
 from raymega.engine.job import Job
 from raymega.planner.cost import Cost, cost_of
-from raymega.planner.devices import Device
 
 
 def rank_layouts(job: Job, workers: int, device: Device, step_flops: float) -> list[Cost]:

@@ -9,13 +9,13 @@ from raymega.config.load import ConfigSource, Overrides, load_config
 from raymega.config.schema import Config
 from raymega.data.batch import collate
 from raymega.data.stream import Stream
+from raymega.engine.devices import Device, parse_devices, this_cpu
 from raymega.engine.footprint import all_shapes
 from raymega.engine.job import Job
 from raymega.errors import UserError
 from raymega.model.flops import useful_flops
 from raymega.orchestration.sizing import Sizing
 from raymega.planner.cost import EFFICIENCY, LINK_EFFICIENCY, Cost, cost_of
-from raymega.planner.devices import Device, parse_devices, this_cpu
 from raymega.planner.layouts import rank_layouts
 from raymega.planner.sketch import sketch
 

@@ -112,6 +112,9 @@ class Run:
             self.commits.add(message)
         elif isinstance(message, File):
             (self.dir / message.name).write(message.data)
+            for reporter in self.recorder.reporters if message.attach else ():
+                if isinstance(reporter, MlflowReporter):
+                    reporter.attach_file((self.dir / message.name).name, message.data)
         elif isinstance(message, Event):
             self.recorder.event(message.kind, message.message, **message.details)
         elif isinstance(message, Loaded):
