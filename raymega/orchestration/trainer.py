@@ -48,15 +48,16 @@ def start_workers(
 ) -> Workers:
     """Run `function` in a Ray Train worker on each bundle. `on_death` is called, in the controller, for each loss."""
     resources = placement.bundle_specs[0]
+    # Ray's annotations still name the older config classes.
+    environment = _NSIGHT if nsight else None
+    run_config: Any = RunConfig(storage_path=tempfile.mkdtemp(dir=scratch), worker_runtime_env=environment)
     trainer: Any = DataParallelTrainer(
         function,
         backend_config=_SharedGpusConfig(),
         scaling_config=ScalingConfig(
             num_workers=placement.bundle_count, use_gpu="GPU" in resources, resources_per_worker=resources
         ),
-        run_config=RunConfig(
-            storage_path=tempfile.mkdtemp(dir=scratch), worker_runtime_env=_NSIGHT if nsight else None
-        ),
+        run_config=run_config,
     )
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     controller: Any = ray.remote(num_cpus=0, label_selector=here, runtime_env={"env_vars": _SETTINGS})(_Controller)
