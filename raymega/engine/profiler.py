@@ -70,5 +70,7 @@ class Profiler:
 
     def _communication(self) -> float:
         gpu, events = self.mesh.device.type == "cuda", self._trace.key_averages()
-        names = ("nccl:",) if gpu else ("gloo:",)
-        return sum(e.device_time_total if gpu else e.cpu_time_total for e in events if e.key.startswith(names)) / 1e6
+        if gpu:
+            return sum(event.device_time_total for event in events if event.key.startswith("nccl:")) / 1e6
+        # A send lasts as long as the receive that goes with it.
+        return sum(e.cpu_time_total for e in events if e.key.startswith("gloo:") and e.key != "gloo:send") / 1e6

@@ -10,10 +10,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from raymega.config.schema import LayoutConfig
-
-# torch 2.13 renamed these.
-_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+from raymega.parallel.exchange import gather_into, scatter_sum_into
 
 
 @dataclass(frozen=True)
@@ -32,13 +29,13 @@ class Group:
     def gather(self, part: Tensor) -> Tensor:
         """Collective: return all ranks' rows, in order."""
         whole = part.new_empty(self.size * len(part), *part.shape[1:])
-        _all_gather(whole, part.contiguous(), group=self.handle)
+        gather_into(whole, part.contiguous(), self.handle)
         return whole
 
     def scatter_sum(self, whole: Tensor) -> Tensor:
         """Collective: return this rank's rows of the sum."""
         part = whole.new_empty(len(whole) // self.size, *whole.shape[1:])
-        _reduce_scatter(part, whole.contiguous(), group=self.handle)
+        scatter_sum_into(part, whole.contiguous(), self.handle)
         return part
 
     def sum(self, tensor: Tensor) -> Tensor:

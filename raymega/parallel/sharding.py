@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from raymega.parallel.exchange import FsdpGather, FsdpScatterSum, is_gloo
 from raymega.parallel.mesh import Group, Mesh
 from raymega.parallel.spec import ParamSpec, Piece, specs_of
 
@@ -123,10 +124,13 @@ def _wrap(
     for module, dtype in [*((block, compute) for block in blocks), (stage, master)]:
         policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=master, cast_forward_inputs=False)
         reshard = zero == 3 and module is not stage
-        wrapped = fully_shard(module, mesh=mesh.replicas, reshard_after_forward=reshard, mp_policy=policy)
+        wrapped: Any = fully_shard(module, mesh=mesh.replicas, reshard_after_forward=reshard, mp_policy=policy)
         # Each loss is already divided by its global count, so gradients add. gloo needs both calls.
         wrapped.set_gradient_divide_factor(1.0)
         wrapped.set_force_sum_reduction_for_comms(True)
+        if mesh.shard_size > 1 and is_gloo(mesh.data.handle):
+            wrapped.set_custom_all_gather(FsdpGather())
+            wrapped.set_custom_reduce_scatter(FsdpScatterSum())
     return stage
 
 
