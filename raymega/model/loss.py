@@ -12,7 +12,7 @@ from torch import Tensor
 from raymega.data.batch import split_evenly
 from raymega.model.inputs import Kernels
 from raymega.model.layers import Vocabulary, add_rows, gradient_of
-from raymega.model.products import outer_sum, product
+from raymega.model.products import add_outer_sum, product
 
 # Tokens in a chunk, and vocabulary rows in a tile. On a CPU a tile of logits should stay in the cache.
 _CPU_CHUNK, _CPU_TILE = 512, 1024
@@ -103,7 +103,7 @@ class _Softmax:
     def _add_gradients(self, tile: _Tile, factor: Tensor, x: Tensor, dx: Tensor) -> None:
         """The gradient of a tile's logits is `factor[:, None] * exps`; the factor goes on the smaller operands."""
         dx.addcmul_(product(tile.exps, self.matrix[tile.rows].t()), factor[:, None])
-        gradient_of(self.vocabulary.weight)[tile.rows] += outer_sum(tile.exps, (x * factor[:, None]).to(x.dtype))
+        add_outer_sum(gradient_of(self.vocabulary.weight)[tile.rows], tile.exps, (x * factor[:, None]).to(x.dtype))
         if self.bias_param is not None:
             gradient_of(self.bias_param)[tile.rows] += product(factor[None].to(x.dtype), tile.exps.t())[0]
 

@@ -18,7 +18,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear` for a matrix `x`, with the weights cast to its type."""
     weight = weight.to(x.dtype)
     bias = None if bias is None else bias.to(x.dtype)
-    if x.device.type != "cpu" or (torch.compiler.is_compiling() and x.dtype.itemsize > 2):
+    if (torch.compiler.is_compiling() and x.dtype.itemsize > 2) or _is_plain(x):
         return F.linear(x, weight, bias)
     return _CpuLinear.apply(x, weight, bias)
 
@@ -34,11 +34,24 @@ def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(a, b, bias)
 
 
-def outer_sum(grad: Tensor, x: Tensor) -> Tensor:
+def add_outer_sum(target: Tensor, grad: Tensor, x: Tensor) -> None:
+    """`target += grad.T @ x`, outside autograd, and where the kernel allows with no temporary."""
+    if target.dtype == x.dtype and _is_plain(x):
+        target.addmm_(grad.t(), x)
+    else:
+        target += _outer_sum(grad, x)
+
+
+def _outer_sum(grad: Tensor, x: Tensor) -> Tensor:
     """Return `grad.T @ x`, maybe as a transposed view. oneDNN copies its left operand, so the narrower goes there."""
-    if grad.device.type == "cpu" and grad.shape[1] > x.shape[1]:
+    if grad.device.type == "cpu" and prefers_onednn() and grad.shape[1] > x.shape[1]:
         return product(x.t(), grad.t()).t()
     return product(grad.t(), x.t())
+
+
+def _is_plain(x: Tensor) -> bool:
+    """Whether torch's default kernel is the one to use."""
+    return x.device.type != "cpu" or x.dtype == torch.float64 or (x.dtype == torch.float32 and not prefers_onednn())
 
 
 @cache
@@ -67,4 +80,4 @@ class _CpuLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         x, weight = ctx.saved_tensors
-        return product(grad, weight.t()), outer_sum(grad, x), grad.sum(0) if ctx.needs_input_grad[2] else None
+        return product(grad, weight.t()), _outer_sum(grad, x), grad.sum(0) if ctx.needs_input_grad[2] else None

@@ -95,3 +95,13 @@ def test_fused_attention_dropout_is_applied_and_replays(corpus):
 
     assert_same_step(step(), step(layout__recompute="full"), 0)
     assert step()[0].loss != step(model__attention_dropout=0)[0].loss
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_onednn_gives_the_step_of_the_default_kernel(corpus, monkeypatch):
+    job = tiny_job(corpus, train__precision="fp32")
+    monkeypatch.setattr(products, "prefers_onednn", lambda: False)
+    default = gradients(job)
+    monkeypatch.setattr(products, "prefers_onednn", lambda: True)
+    monkeypatch.setattr(products, "_SMALL_PRODUCT", 0)
+    assert_same_step(default, gradients(job), 1e-5)
