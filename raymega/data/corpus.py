@@ -98,6 +98,7 @@ def closing_token(shard: Shard) -> int | None:
 def _scan_ids(shard: Shard, num_ids: int) -> None:
     stride = max(_STRETCH_TOKENS, -(-shard.num_tokens // _SCAN_STRETCHES))
     for start in range(0, shard.num_tokens, stride):
+        shard.will_read(start, start + _STRETCH_TOKENS)
         read_ids(shard, start, start + _STRETCH_TOKENS, num_ids)
 
 

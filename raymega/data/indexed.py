@@ -81,6 +81,12 @@ class Shard:
         start = self.start(index)
         return self.tokens[start : start + int(self.sizes[index])]
 
+    def will_read(self, start: int, stop: int) -> None:
+        """Fetch these tokens in one request. With no read-ahead, each page would be one of its own."""
+        if isinstance(self._bin, mmap.mmap):
+            first = start * self.tokens.itemsize // mmap.PAGESIZE * mmap.PAGESIZE
+            self._bin.madvise(mmap.MADV_WILLNEED, first, stop * self.tokens.itemsize - first)
+
     def fingerprint(self) -> str:
         """Digest the content: all of a file up to 16 MiB, and 16 MiB spread evenly over a larger one."""
         digest = hashlib.sha256()

@@ -8,9 +8,9 @@ from itertools import chain, islice
 
 import pyarrow as pa
 
-from raymega.orchestration.session import ray_session
+from raymega.orchestration.session import cluster_address, ray_session
 from raymega.prepare.encode import Encoded, Encoder
-from raymega.prepare.pipeline import map_in_process
+from raymega.prepare.pipeline import MOST_THREADS, map_in_process
 
 # Ray Data takes no stream as input, so batches go in windows. A long window hides the pause at its end; the driver
 # holds two at most.
@@ -22,11 +22,12 @@ _SMALL_INPUT_BATCHES = 16  # done in less time than Ray takes to start
 def map_on_ray(
     encoder: Encoder, batches: Iterable[list[str]], *, workers: int | None = None
 ) -> Generator[Encoded, None, None]:
-    """The pipeline's ordered map, on `workers` CPUs. With None it takes them all, and skips Ray for a small input."""
+    """The pipeline's ordered map, on `workers` CPUs. With None it takes them all, and skips Ray if that is quicker."""
     batches = iter(batches)
     first = list(islice(batches, _SMALL_INPUT_BATCHES))
-    if workers is None and len(first) < _SMALL_INPUT_BATCHES:
-        yield from map_in_process(encoder, first)
+    threads_suffice = not cluster_address() and (os.cpu_count() or 1) <= MOST_THREADS
+    if workers is None and (threads_suffice or len(first) < _SMALL_INPUT_BATCHES):
+        yield from map_in_process(encoder, chain(first, batches))
         return
     with ray_session(min_cpus=workers or 1):
         import ray

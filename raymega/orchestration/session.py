@@ -46,10 +46,15 @@ def ray_session(min_cpus: int = 1) -> Iterator[Session]:
         import ray
 
         if not ray.is_initialized():
-            address = os.environ.get("RAY_ADDRESS", "")  # `ray job submit` sets it too
             stack.enter_context(_exit_on_sigterm())
-            stack.enter_context(_embedded(min_cpus) if address in ("", "local") else _joined(address))
+            stack.enter_context(_joined(address) if (address := cluster_address()) else _embedded(min_cpus))
         yield Session(embedded=_EMBEDDED_LABEL in ray.get_runtime_context().get_node_labels())
+
+
+def cluster_address() -> str | None:
+    """Return where the cluster to join is, if one is named. `ray job submit` names its own."""
+    address = os.environ.get("RAY_ADDRESS", "")
+    return None if address in ("", "local") else address
 
 
 def available_cores() -> int:

@@ -5,6 +5,7 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
 
@@ -25,6 +26,7 @@ from raymega.prepare.sources import RowStream, find_sources
 from raymega.prepare.vocabulary import obtain_tokenizer
 
 BATCH_CHARACTERS = 2**20
+MOST_THREADS = 8  # with more, the Python around the tokenizer would be the limit
 _ROW_OVERHEAD = 64  # charged for each row, so that a batch of tiny or skipped rows is bounded too
 _SAMPLE_TOKENS = 40
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -35,7 +37,15 @@ OrderedMap = Callable[[Encoder, Iterable[list[str]]], Generator[Encoded, None, N
 
 
 def map_in_process(encoder: Encoder, batches: Iterable[list[str]]) -> Generator[Encoded, None, None]:
-    yield from map(encoder, batches)
+    """Tokenizers work outside the GIL, so with several batches under way, reading and writing leave no core idle."""
+    threads, pending = min(os.cpu_count() or 1, MOST_THREADS) + 1, deque[Future[Encoded]]()
+    with ThreadPoolExecutor(threads, "raymega-encode") as pool:
+        for batch in batches:
+            pending.append(pool.submit(encoder, batch))
+            if len(pending) == threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
 
 
 def prepare(
