@@ -13,11 +13,11 @@ import time
 from pathlib import Path
 
 import psutil
+import tokenizers
 from workloads import workload
 
 import raymega
 from raymega.data.batch import Share
-from raymega.data.tokenizer import load_tokenizer
 from raymega.engine.job import plan_job
 from raymega.prepare.options import PrepareOptions
 from raymega.prepare.pipeline import prepare
@@ -55,8 +55,9 @@ def batches(text, folder):
 def prepare_rate(text, folder):
     big, copies = folder / "big.jsonl", -(-(10**8) // text.stat().st_size)
     big.write_bytes(text.read_bytes() * copies)
-    texts, tokenizer = [json.loads(line)["text"] for line in text.open()], load_tokenizer(f"{folder}/shard.tokenizer")
-    bare = seconds(lambda: [len(tokenizer.encode_batch(texts)) for _ in range(copies)])
+    texts = [json.loads(line)["text"] for line in text.open()]
+    encode = tokenizers.Tokenizer.from_file(f"{folder}/shard.tokenizer/tokenizer.json").encode_batch_fast
+    bare = seconds(lambda: [len(each.ids) for _ in range(copies) for each in encode(texts, add_special_tokens=False)])
     ours = command("prepare", big, "--out", folder / "big", "--tokenizer", folder / "shard.tokenizer")
     assert (folder / "big.idx").exists()
     print(f"prepare, {big.stat().st_size / 1e6:.0f} MB: {ours:.1f} s; the tokenizer {bare:.1f} s; {bare / ours:.0%}")
@@ -112,9 +113,9 @@ def growth(text, folder):
         job_on(folder, **TINY).config, settings | {"run.dir": f"{folder}/long", "cluster.threads_per_worker": 1}
     )
     steps = steps_of(folder / "long")
-    for end in (2000, 10_000):
-        took, peak = steps[end - 1]["time"] - steps[end - 1000]["time"], steps[end - 1]["peak_memory_bytes"] >> 20
-        print(f"The thousand steps up to {end:,}: {took:.1f} s, {peak} MiB")
+    thousands = [steps[end - 1000 : end] for end in range(1000, 10_001, 1000)]
+    print("Each thousand steps, s:", *(f"{part[-1]['time'] - part[0]['time']:.1f}" for part in thousands))
+    print("Peak memory by then, MiB:", *(part[-1]["peak_memory_bytes"] >> 20 for part in thousands))
 
 
 LAYERS = {"train.steps": 5, "train.global_batch": 4, "run.mlflow": False, "run.eval_samples": 1}

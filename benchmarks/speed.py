@@ -15,19 +15,23 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import timeit
 from itertools import pairwise
 from pathlib import Path
 
+import torch
 from workloads import WORKLOADS, workload
 
 import raymega
+from raymega.model.products import product
 
 HERE = Path(__file__).resolve().parent
 # glibc then keeps freed memory. It speeds the peers up, and raymega's ranks set the same for themselves.
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "68719476736"}
 WARM_UP_STEPS = 2
 # Each case's workload, its peers (the last is the one to beat), and raymega's settings.
-CASES = {name: (name, ["stock", "tuned"], {"cluster.workers": 1}) for name in WORKLOADS} | {
+# GPT on one rank and on two are neighbours, since the host drifts.
+CASES = {name: (name, ["stock", "tuned"], {"cluster.workers": 1}) for name in sorted(WORKLOADS, key="gpt".__eq__)} | {
     "gpt-dp2": ("gpt", ["deepspeed", "ddp"], {"cluster.workers": 2, "train.global_batch": 8}),
     "gpt-tp2": ("gpt", ["megatron"], {"cluster.workers": 2, "layout.tensor": 2}),
 }
@@ -72,11 +76,21 @@ def run_raymega(name, settings, args):
     return {"seconds": seconds, "tokens": last["tokens"], "mib": last["peak_memory_bytes"] >> 20, "gflops": rate}
 
 
-def measure(case, args):
+def product_rates(args):
+    """Return the GFLOP/s of the fastest matrix-product kernel at an MLP's shape, for each of many calls."""
+    torch.set_num_threads(args.threads)
+    x, weight = torch.randn(2048, 2048, device=args.device), torch.randn(512, 2048, device=args.device)
+    calls = 1 if args.device == "cpu" else 100
+    seconds = timeit.repeat(lambda: [product(x, weight) for _ in range(calls)][-1][0, 0].item(), number=1, repeat=15)
+    return [calls * 2 * x.numel() * len(weight) / 1e9 / each for each in seconds]
+
+
+def measure(case, args, rates):
     name, peers, settings = CASES[case]
     runs = {who: [] for who in (*peers, "raymega")}
     for _ in range(args.rounds):
         for who, results in runs.items():
+            rates += product_rates(args)
             results.append(run_raymega(name, settings, args) if who == "raymega" else run_peer(name, who, args))
     best = {who: min(results, key=lambda run: run["seconds"]) for who, results in runs.items() if all(results)}
     for who, run in best.items():
@@ -102,13 +116,16 @@ def main():
     rows = ["| Workload | Trainer | Step, s | Tokens/s | Over the peer | Useful GFLOP/s a rank | Peak memory, MiB |"]
     rows.append("|---" * 7 + "|")
     print("\n".join(rows))
+    rates = []
     for case in args.cases:
-        for row in measure(case, args):
+        for row in measure(case, args, rates):
             print(row, flush=True)
             rows.append(row)
+    print(limit := f"A bare matrix product ran at {statistics.median(rates):.0f} GFLOP/s (best {max(rates):.0f}).")
     if args.write:
         page = HERE.parent / "docs/speed.md"
-        page.write_text(re.sub(r"\| Workload \|.*\n(\|.*\n)+", "\n".join(rows) + "\n", page.read_text(), count=1))
+        table = "\n".join([*rows, "", limit])
+        page.write_text(re.sub(r"\| Workload \|.*\n(\|.*\n)+\nA bare.*", table, page.read_text(), count=1))
 
 
 if __name__ == "__main__":
