@@ -46,6 +46,6 @@ class Draws:
     def raw(self, count: int) -> NDArray[np.uint64]:
         return self._bits.random_raw(count)
 
-    def uniform(self, count: int) -> NDArray[np.float64]:
-        """Return `count` numbers in [0, 1)."""
-        return (self.raw(count) >> np.uint64(11)) * 2.0**-53
+    def uniform(self, count: int) -> list[float]:
+        """Return `count` numbers in [0, 1). For the few that a sample takes, NumPy's calls would cost more."""
+        return [(bits >> 11) * 2.0**-53 for bits in self._bits.random_raw(count).tolist()]

@@ -59,7 +59,7 @@ class Chunks:
         return vars(self) | {"_tables": {}}
 
     def __len__(self) -> int:
-        return int(self._before_block[-1])
+        return self._before_block.item(-1)
 
     def __getitem__(self, number: int) -> Chunk:
         if not 0 <= number < len(self):
@@ -108,10 +108,11 @@ class Chunks:
         """Return the offsets in [low, high] at which one of `sentences` starts, unless it is empty."""
         first = sentences.start + bisect_left(sentences, low, key=self.shard.start)
         start, starts = self.shard.start(first), []
+        size_of = self.shard.sizes.item
         for sentence in range(first, sentences.stop):
             if start > high:
                 break
-            if size := self.shard.sizes.item(sentence):
+            if size := size_of(sentence):
                 starts.append(start)
                 start += size
         return starts
@@ -130,5 +131,8 @@ def _lengths(shard: Shard, edges: Longs) -> Longs:
 def _nearest(ascending: list[int], offset: int, reach: int) -> int:
     """Return the entry nearest to `offset`, or `offset` itself if none is within `reach`."""
     after = bisect_left(ascending, offset)
-    best = min(ascending[max(after - 1, 0) : after + 1], key=lambda entry: abs(entry - offset), default=offset)
-    return best if abs(best - offset) <= reach else offset
+    below = offset - ascending[after - 1] if after else reach + 1
+    above = ascending[after] - offset if after < len(ascending) else reach + 1
+    if below <= above:
+        return offset - below if below <= reach else offset
+    return offset + above if above <= reach else offset

@@ -37,17 +37,18 @@ class Masker:
         num_words = len(edges) - 1
         raw = draws.raw(num_words)
         order = raw.argsort(kind="stable").tolist()
-        chosen: set[int] = set()
+        chosen, room, thresholds = set[int](), budget, self._ngram_thresholds
         for word in order:
+            start = edges[word]
+            if edges[word + 1] - start > room or start in chosen:
+                continue
             # The high bits have set the order, so the low ones are still unused.
-            ngram = 1 + bisect_right(self._ngram_thresholds, raw.item(word) & 0xFFFFFF)
-            start, last = edges[word], min(word + ngram, num_words)
-            while edges[last] - start > budget - len(chosen):
+            last = min(word + 1 + bisect_right(thresholds, raw.item(word) & 0xFFFFFF), num_words)
+            while edges[last] - start > room:
                 last -= 1
-            run = range(start, edges[last])
-            if chosen.isdisjoint(run):
+            if chosen.isdisjoint(run := range(start, edges[last])):
                 chosen.update(run)
-                if len(chosen) == budget:
+                if not (room := room - len(run)):
                     break
         if not chosen:  # every word is longer than the budget, as in a script without spaces
             chosen.update(range(edges[order[0]], edges[order[0]] + budget))
@@ -57,7 +58,7 @@ class Masker:
         """Return what the model sees in place of `originals`: 80% the mask token, 10% the same, 10% any token."""
         return [
             self.mask_id if fate < _MASKED_BELOW else original if fate < _KEPT_BELOW else self._any_token(fate)
-            for original, fate in zip(originals, draws.uniform(len(originals)).tolist(), strict=True)
+            for original, fate in zip(originals, draws.uniform(len(originals)), strict=True)
         ]
 
     def _any_token(self, fate: float) -> int:
