@@ -8,7 +8,7 @@ import time
 
 import raymega
 from raymega.planner.dry_run import dry_run
-from raymega.planner.sketch import sketch_job
+from raymega.planner.sketch import sketch
 
 CONFIG = raymega.load_config(
     {
@@ -21,7 +21,7 @@ CONFIG = raymega.load_config(
 )
 
 if __name__ == "__main__":
-    job, _ = sketch_job(CONFIG)
+    job = sketch(CONFIG).job
     print(dry_run(job, 1024))
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     print(f"{time.process_time():.0f} CPU-seconds, {resident:.1f} GiB resident")

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import raymega
 from raymega.checkpoint.store import Store
 from raymega.engine.engine import Engine
-from raymega.engine.kernels import peak_memory_bytes, tune_process
+from raymega.engine.process import peak_memory_bytes, tune_process
 from raymega.engine.progress import Progress
 from raymega.engine.saver import Saver
 from raymega.storage import place

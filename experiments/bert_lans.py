@@ -9,7 +9,7 @@ Phase 2 starts from those weights, with longer sequences and its own schedule:
 """
 
 import raymega
-from raymega.cli.script import run_experiment
+from raymega import run_experiment
 
 CONFIG = raymega.load_config(
     {

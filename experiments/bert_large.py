@@ -3,7 +3,7 @@
 ray job submit -- python experiments/bert_large.py data.paths=/data/wiki_text_sentence run.dir=/shared/bert-large
 """
 
-from raymega.cli.script import run_experiment
+from raymega import run_experiment
 from raymega.config.schema import BertTask, Config, DataConfig, ModelConfig, OptimConfig, RunConfig, TrainConfig
 
 CONFIG = Config(

@@ -5,7 +5,7 @@
 The warm-up is 1% of a 990,000-step decay, which is half of this 20,000-step run.
 """
 
-from raymega.cli.script import run_experiment
+from raymega import run_experiment
 from raymega.config.schema import (
     BertTask,
     ClusterConfig,

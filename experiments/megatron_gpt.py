@@ -5,7 +5,7 @@
 The original asks for 100 samples in batches of 128, which is no step at all: so give train.steps.
 """
 
-from raymega.cli.script import run_experiment
+from raymega import run_experiment
 from raymega.config.schema import (
     ClusterConfig,
     Config,

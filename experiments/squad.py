@@ -7,7 +7,7 @@ To start from NVIDIA's weights, add model.init_from=bert_uncased.pt data.tokeniz
 
 from dataclasses import replace
 
-from raymega.cli.script import run_experiment
+from raymega import run_experiment
 from raymega.config.schema import (
     ClusterConfig,
     Config,

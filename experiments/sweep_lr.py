@@ -4,7 +4,7 @@ python experiments/sweep_lr.py data.paths=corpus/mine
 raymega train runs/sweep-lr/best.yaml
 """
 
-from raymega.cli.script import run_experiment
+from raymega import run_experiment
 from raymega.config.schema import Config, DataConfig, GptTask, ModelConfig, RunConfig, SweepConfig, TrainConfig
 
 CONFIG = Config(

@@ -6,7 +6,7 @@ The original's architecture file is not public. Its depth and width here are inf
 """
 
 import raymega
-from raymega.cli.script import run_experiment
+from raymega import run_experiment
 
 CONFIG = raymega.load_config(
     {

@@ -6,11 +6,17 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from raymega.cli.script import run_experiment as run_experiment
     from raymega.config.load import load_config as load_config
     from raymega.config.schema import Config as Config
+    from raymega.errors import Interrupted as Interrupted
     from raymega.errors import RaymegaError as RaymegaError
+    from raymega.errors import TrainingError as TrainingError
     from raymega.errors import UserError as UserError
     from raymega.exporter.folder import export as export
+    from raymega.insight.inspect import inspect as inspect
+    from raymega.insight.report import report as report
+    from raymega.insight.status import status as status
     from raymega.orchestration.evaluate import evaluate as evaluate
     from raymega.orchestration.sweep import sweep as sweep
     from raymega.orchestration.train import train as train
@@ -20,13 +26,19 @@ if TYPE_CHECKING:
 # Loaded on first use, so that `raymega --help` and each helper process import only what they need.
 _HOMES = {
     "Config": "config.schema",
+    "Interrupted": "errors",
     "RaymegaError": "errors",
     "Summary": "run.run",
+    "TrainingError": "errors",
     "UserError": "errors",
     "evaluate": "orchestration.evaluate",
     "export": "exporter.folder",
+    "inspect": "insight.inspect",
     "load_config": "config.load",
     "plan": "planner.plan",
+    "report": "insight.report",
+    "run_experiment": "cli.script",
+    "status": "insight.status",
     "sweep": "orchestration.sweep",
     "train": "orchestration.train",
 }
@@ -37,3 +49,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'raymega' has no attribute {name!r}")
     return getattr(importlib.import_module(f"raymega.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -14,10 +14,12 @@ from raymega.errors import ConfigError, StorageDown
 T = TypeVar("T")
 
 _VARIABLE = "RAYMEGA_STORAGE_WAIT_SECONDS"
+NO_DOWNLOAD = "the download did not start"
 # pyarrow raises a bare OSError for all of these: first as Amazon's client words them, then as Google's does.
 _OUTAGE = re.compile(
     r"AWS Error (NETWORK_CONNECTION|SERVICE_UNAVAILABLE|INTERNAL_FAILURE|SLOW_DOWN|THROTTLING|REQUEST_TIMEOUT)"
     r"|HTTP status (5\d\d|429)|Status\((UNAVAILABLE|DEADLINE_EXCEEDED|INTERNAL|RESOURCE_EXHAUSTED)"
+    f"|{NO_DOWNLOAD}"
 )
 _nested = ContextVar("nested", default=False)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
 
 from raymega.errors import ConfigError
-from raymega.patience import patiently
+from raymega.patience import NO_DOWNLOAD, patiently
 
 SCHEMES = ("s3", "gs")
 
@@ -21,7 +21,6 @@ SCHEMES = ("s3", "gs")
 class Entry:
     name: str
     size: int | None  # None for a folder
-    modified: float
 
 
 class Revision(NamedTuple):
@@ -117,7 +116,7 @@ class LocalPlace(Place):
             info = self.path.stat()
         except (FileNotFoundError, NotADirectoryError):
             return None
-        return Entry(self.name, None if self.path.is_dir() else info.st_size, info.st_mtime)
+        return Entry(self.name, None if self.path.is_dir() else info.st_size)
 
     def entries(self) -> list[Entry]:
         names = sorted(os.listdir(self.path)) if self.path.is_dir() else []
@@ -188,8 +187,16 @@ class ObjectPlace(Place):
     def entries(self) -> list[Entry]:
         from pyarrow.fs import FileSelector
 
-        found = patiently(lambda: self._system.get_file_info(FileSelector(self._path, allow_not_found=True)), self)
-        return sorted(map(_entry, found), key=lambda entry: entry.name)
+        # pyarrow's listing of one level of GCS leaves out the folders that have no marker object.
+        selector, found = FileSelector(self._path, allow_not_found=True, recursive=self.scheme == "gs"), {}
+        for info in patiently(lambda: self._system.get_file_info(selector), self):
+            name, below, _ = info.path.removeprefix(f"{self._path}/").partition("/")
+            found[name] = Entry(name, None) if below else _entry(info)
+        return [found[name] for name in sorted(found)]
+
+    def read(self) -> bytes:
+        """An object that is replaced between the opening and the download is opened again."""
+        return patiently(super().read, self)
 
     def reader(self) -> IO[bytes]:
         return cast(IO[bytes], _ObjectReader(self._open(), self))
@@ -215,7 +222,13 @@ class ObjectPlace(Place):
     def _open(self) -> Any:
         if not self.key:
             raise FileNotFoundError(f"{self} is a bucket")
-        return patiently(lambda: self._system.open_input_file(self._path), self)
+        return patiently(self._open_once, self)
+
+    def _open_once(self) -> Any:
+        file = self._system.open_input_file(self._path)
+        if file.closed:  # GCS does not say why: the object was just replaced, or the store is down
+            raise OSError(f"{self}: {NO_DOWNLOAD}")
+        return file
 
     def _write(self, data: bytes) -> None:
         with self.writer() as file:
@@ -238,19 +251,28 @@ class ObjectPlace(Place):
 
 
 class _ObjectReader(io.RawIOBase):
-    """Each read is a request of its own, so it can be repeated."""
+    """Each read is a request of its own, so it can be repeated. A seek is none: GCS would refuse one to the end."""
 
     def __init__(self, file: Any, source: ObjectPlace) -> None:
-        self._file, self._source = file, source
+        self._file, self._source, self._size, self._position = file, source, file.size(), 0
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        return self._file.seek(offset, whence)
+        if (position := (0, self._position, self._size)[whence] + offset) < 0:
+            raise OSError(f"a seek before the start of {self._source}")
+        self._position = position
+        return position
+
+    def read(self, size: int = -1) -> bytes:
+        left = self._size - self._position
+        size = left if size < 0 else min(size, left)
+        data = patiently(lambda: self._file.read_at(size, self._position), self._source) if size > 0 else b""
+        self._position += len(data)
+        return data
 
     def readinto(self, buffer: Any) -> int:
-        return patiently(lambda: self._file.readinto(buffer), self._source)
-
-    def readall(self) -> bytes:
-        return patiently(self._file.read, self._source)
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
 
     def close(self) -> None:
         self._file.close()
@@ -258,7 +280,7 @@ class _ObjectReader(io.RawIOBase):
 
 
 def _entry(info: Any) -> Entry:
-    return Entry(info.base_name, info.size if info.is_file else None, (info.mtime_ns or 0) / 1e9)
+    return Entry(info.base_name, info.size if info.is_file else None)
 
 
 @cache
@@ -270,6 +292,8 @@ def _file_system(address: str) -> Any:
     if address.startswith("s3:") and endpoint and "endpoint_override=" not in address:
         # Told of no endpoint, pyarrow asks Amazon for the bucket's region, even for a store that is elsewhere.
         address += f"{'&' if '?' in address else '?'}endpoint_override={endpoint}"
+    if address.startswith("gs:") and "retry_limit_seconds=" not in address:
+        address += f"{'&' if '?' in address else '?'}retry_limit_seconds=5"  # its own default is 15 minutes a request
     try:
         return FileSystem.from_uri(address)[0]
     except ArrowInvalid as error:

@@ -3,6 +3,7 @@
 import codecs
 import os
 
+from raymega.display import format_bytes
 from raymega.errors import UserError
 
 # UTF-32 comes first because its little-endian mark begins with UTF-16's.
@@ -26,14 +27,6 @@ def detect_encoding(head: bytes) -> str:
     if max(even, odd) > max(min(len(head), HEAD_BYTES) // 20, 10 * min(even, odd)):
         return "utf-16-le" if odd > even else "utf-16-be"
     return "utf-8"
-
-
-def format_bytes(count: int) -> str:
-    """Spell a size for a message: `64 MiB`."""
-    for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
-        if count >= size:
-            return f"{count / size:.4g} {unit}"
-    return f"{count} bytes"
 
 
 def read_bytes(path: str | os.PathLike[str], *, limit: int, what: str) -> bytes:

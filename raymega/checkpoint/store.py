@@ -15,6 +15,11 @@ _DRAFT = re.compile(r"\.partial-step-\d{6,}-[0-9a-f]{8}")
 _OURS = re.compile(r"rank-\d{5,}-[0-9a-f]{8}\.safetensors|\.manifest\.json\.[0-9a-f]{8}\.tmp")
 
 
+def run_of(checkpoint: Place) -> Place | None:
+    """Return the run folder that a checkpoint is in, unless it was copied out."""
+    return checkpoint.parent.parent if checkpoint.parent.name == "checkpoints" else None
+
+
 class Store:
     def __init__(self, run_dir: Place) -> None:
         self.root = run_dir / "checkpoints"

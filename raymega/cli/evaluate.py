@@ -1,11 +1,12 @@
 """`raymega eval`."""
 
-import json
 from typing import Annotated, Literal
 
 import typer
 
 from raymega.cli.arguments import Json, Overrides, RunFolder
+from raymega.cli.output import show
+from raymega.display import format_table, format_value
 
 
 def evaluate(
@@ -18,5 +19,5 @@ def evaluate(
     import raymega
 
     metrics = raymega.evaluate(run, overrides or (), split=split)
-    lines = [f"{name:16}{'not finite' if value is None else f'{value:.6g}'}" for name, value in metrics.items()]
-    print(json.dumps(metrics) if as_json else "\n".join(lines))
+    lines = format_table([(name, format_value(value)) for name, value in metrics.items()])
+    show(metrics, lines, as_json)

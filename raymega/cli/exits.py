@@ -20,6 +20,10 @@ def exit_status() -> Iterator[None]:
     except RaymegaError as error:
         # An error with a cause arose in this rank alone.
         _exit(f"raymega: error: {error}", 2 if isinstance(error, UserError) else 1, error.__cause__ is not None)
+    except (PermissionError, FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
+        if error.filename is None:
+            raise
+        _exit(f"raymega: error: {error.filename}: {error.strerror}; check the path and its permissions", 2, True)
 
 
 def _exit(message: str, status: int, own: bool = False) -> None:

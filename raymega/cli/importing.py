@@ -10,6 +10,7 @@ import typer
 
 from raymega.cli.arguments import Json
 from raymega.config.schema import Config
+from raymega.display import printable
 from raymega.errors import UserError
 
 
@@ -26,7 +27,7 @@ def import_(
     """Turn another tool's launch file into a config, and report on it. Nothing in the file is run."""
     from raymega.importers.detect import import_source
     from raymega.importers.output import render, write
-    from raymega.importers.report import printable, report, report_data
+    from raymega.importers.report import report, report_data
     from raymega.importers.source import Source
 
     if out.resolve() == Path(file).resolve():

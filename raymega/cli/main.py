@@ -1,6 +1,7 @@
 """The `raymega` command."""
 
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -11,17 +12,37 @@ from raymega.cli.evaluate import evaluate
 from raymega.cli.exits import exit_status
 from raymega.cli.export import export
 from raymega.cli.importing import import_, without_local_rank
+from raymega.cli.inspect import inspect
 from raymega.cli.plan import plan
 from raymega.cli.prepare import prepare
 from raymega.cli.rehearse import drill, verify
 from raymega.cli.train import sweep, train
+from raymega.cli.watch import report, status
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (demo, prepare, plan, sweep, export, verify, drill):
-    app.command()(command)
-app.command(context_settings={"ignore_unknown_options": True})(train)  # those are Megatron's flags
-app.command("import")(import_)
-app.command("eval")(evaluate)
+app = typer.Typer(
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+# In the order of the work.
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "demo": demo,
+    "prepare": prepare,
+    "import": import_,
+    "plan": plan,
+    "verify": verify,
+    "drill": drill,
+    "sweep": sweep,
+    "train": train,
+    "status": status,
+    "inspect": inspect,
+    "report": report,
+    "eval": evaluate,
+    "export": export,
+}
+for _name, _command in _COMMANDS.items():
+    app.command(_name, context_settings={"ignore_unknown_options": _command is train})(_command)  # Megatron's flags
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,7 +1,7 @@
 """`raymega prepare`."""
 
 import dataclasses
-import json
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -11,14 +11,12 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
+from raymega.cli.arguments import Json
+from raymega.cli.output import show
 from raymega.prepare import report as reports
 from raymega.prepare.options import DocumentRule, Format, PrepareOptions, TrainedKind
 
 _SHOWN_SKIPS = 10
-
-_tokenizer = partial(typer.Option, rich_help_panel="Tokenizer", show_default=False)
-_input = partial(typer.Option, rich_help_panel="Input", show_default=False)
-_output = partial(typer.Option, rich_help_panel="Output", show_default=False)
 
 
 def prepare(
@@ -26,36 +24,42 @@ def prepare(
         list[str],
         typer.Argument(metavar="INPUT...", help="Files or folders: text, JSON Lines, CSV or Parquet, gzipped or not."),
     ],
-    out: Annotated[str, _output(metavar="PREFIX", help="Write PREFIX.bin, PREFIX.idx and PREFIX.tokenizer/.")],
+    out: Annotated[str, typer.Option(metavar="PREFIX", help="Write PREFIX.bin, PREFIX.idx and PREFIX.tokenizer/.")],
     tokenizer: Annotated[
-        str | None, _tokenizer(metavar="NAME_OR_PATH", help="A Hugging Face name or folder, or a vocabulary file.")
+        str | None, typer.Option(metavar="NAME_OR_PATH", help="A Hugging Face name or folder, or a vocabulary file.")
     ] = None,
     merges: Annotated[
-        str | None, _tokenizer(metavar="FILE", help="GPT-2's merges, if they do not lie beside the vocabulary.")
+        str | None, typer.Option(metavar="FILE", help="GPT-2's merges, if they do not lie beside the vocabulary.")
     ] = None,
-    train_tokenizer: Annotated[TrainedKind | None, _tokenizer(help="Train a tokenizer on the input.")] = None,
-    vocab_size: Annotated[int | None, _tokenizer(metavar="N", help="Entries of the trained tokenizer.")] = None,
+    train_tokenizer: Annotated[TrainedKind | None, typer.Option(help="Train a tokenizer on the input.")] = None,
+    vocab_size: Annotated[int | None, typer.Option(metavar="N", help="Entries of the trained tokenizer.")] = None,
     lowercase: Annotated[
         bool | None,
-        _tokenizer("--lowercase/--cased", help="Casing of a trained tokenizer (cased) or a vocab.txt (detected)."),
+        typer.Option("--lowercase/--cased", help="Casing of a trained tokenizer (cased) or a vocab.txt (detected)."),
     ] = None,
-    sentences: Annotated[bool, _output("--sentences", help="Store each sentence as a sequence, for BERT.")] = False,
+    sentences: Annotated[
+        bool, typer.Option("--sentences", help="Store each sentence as a sequence, for BERT.")
+    ] = False,
     eod: Annotated[
-        bool | None, _output("--eod/--no-eod", help="End each document with a token. On unless --sentences is.")
+        bool | None, typer.Option("--eod/--no-eod", help="End each document with a token. On unless --sentences is.")
     ] = None,
-    shuffle: Annotated[bool, _output("--shuffle", help="Store the documents in a random order.")] = False,
-    seed: Annotated[int | None, _output(metavar="N", help="Seed of --shuffle (0).")] = None,
-    file_format: Annotated[Format | None, _input("--format", help="Read every file so, whatever its name.")] = None,
-    text_key: Annotated[str | None, _input(metavar="NAME", help="The key or column with the text (text).")] = None,
+    shuffle: Annotated[bool, typer.Option("--shuffle", help="Store the documents in a random order.")] = False,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="Seed of --shuffle (0).")] = None,
+    file_format: Annotated[
+        Format | None, typer.Option("--format", help="Read every file so, whatever its name.")
+    ] = None,
+    text_key: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The key or column with the text (text).")
+    ] = None,
     documents: Annotated[
         DocumentRule | None,
-        _input(help="What ends a document in plain text (blank, or line in a file with no blank lines)."),
+        typer.Option(help="What ends a document in plain text (blank, or line in a file with no blank lines)."),
     ] = None,
-    encoding: Annotated[str | None, _input(metavar="NAME", help="For files in neither UTF-8 nor UTF-16.")] = None,
+    encoding: Annotated[str | None, typer.Option(metavar="NAME", help="For files in neither UTF-8 nor UTF-16.")] = None,
     workers: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Ray workers (every CPU). The output never depends on it.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Turn raw text into a Megatron-compatible shard, with its tokenizer recorded beside it."""
     options = PrepareOptions(
@@ -82,7 +86,7 @@ def prepare(
     refuse_vanishing(out, "--out")
     with progress_bar() as progress:
         report = pipeline.prepare(options, ordered_map=partial(map_on_ray, workers=workers), progress=progress)
-    typer.echo(json.dumps(dataclasses.asdict(report), indent=2) if as_json else "\n".join(describe(report)))
+    show(dataclasses.asdict(report), describe(report), as_json)
 
 
 @contextmanager
@@ -129,5 +133,6 @@ def describe(report: reports.Report) -> Iterator[str]:
         yield f"    ... (--json lists the first {reports.MAX_LISTED_SKIPS:,}). In all:"
         yield from (f"    {count:,} x {reason}" for reason, count in report.skipped_by_reason.items())
     yield "Decoded from the shard:"
-    yield from (f"  {sample!r}" for sample in report.samples)  # repr keeps control characters off the terminal
+    yield from (f"  {sample!r}" for sample in report.samples)
     yield from (f"Note: {note}" for note in report.notes)
+    yield f"To see lengths, and samples with their masks: raymega inspect {shlex.quote(report.prefix)}"

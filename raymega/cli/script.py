@@ -17,6 +17,7 @@ from raymega.orchestration.sweep import sweep
 from raymega.orchestration.train import train
 from raymega.prepare.demo_questions import write_demo_questions
 from raymega.prepare.demo_text import VOCAB_SIZE, prepare_demo_text
+from raymega.tasks.task import Task
 
 _TRIAL = {
     "train.steps": 3,
@@ -30,20 +31,25 @@ _TRIAL = {
 _BYTES_PER_PARAMETER = 24  # weight, gradient and two moments, with room for a step's temporaries
 
 
-def run_experiment(config: Config, presets: Mapping[str, Config] | None = None) -> None:
+def run_experiment(config: Config, presets: Mapping[str, Config] | None = None, *, task: Task | None = None) -> None:
     """Train or sweep `config`, with the overrides on the command line. Given no data, try it on the demo text.
 
-    `--preset NAME` takes one of `presets` in place of `config`.
+    `--preset NAME` takes one of `presets` in place of `config`, and so does a YAML file as the first argument.
     """
     with exit_status():
         if {"-h", "--help"} & set(sys.argv[1:]):
             choice = f" [--preset {'|'.join(presets)}]" if presets else ""
-            print(f"{sys.modules['__main__'].__doc__}\nusage: python {sys.argv[0]}{choice} [section.key=value ...]")
+            print(sys.modules["__main__"].__doc__)
+            print(f"usage: python {sys.argv[0]}{choice} [CONFIG.yaml] [section.key=value ...]")
             return
         config, arguments = _choose(config, presets, sys.argv[1:]) if presets else (config, sys.argv[1:])
+        if arguments and "=" not in arguments[0] and arguments[0].endswith((".yaml", ".yml")):
+            config, arguments = load_config(arguments[0]), arguments[1:]
         overrides = parse_overrides(arguments)
         given = load_config(config, overrides)
-        (sweep if given.sweep.space else train)(given if given.data.paths else _trial(config, overrides))
+        if not given.data.paths and task is None:
+            given = _trial(config, overrides)
+        (sweep if given.sweep.space else train)(given, task=task)
 
 
 def with_demo_text(config: Config) -> Config:
@@ -69,7 +75,7 @@ def _choose(default: Config, presets: Mapping[str, Config], arguments: list[str]
 def _trial(config: Config, overrides: dict[str, Any]) -> Config:
     """What the user set stands; the rest is cut down to run anywhere in a minute or two."""
     layout = load_config(config, overrides).layout
-    replica = layout.tensor * layout.pipeline
+    replica = layout.replica_size
     changes: dict[str, Any] = {**_TRIAL, "cluster.workers": replica, "run.dir": f"{config.run.dir}-trial"}
     changes |= {"data.weights": None, "data.tokenizer": None, "optim.loss_scale.initial": 1024}
     if config.sweep.space:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from raymega.config.decode import encode
-from raymega.config.schema import Activation, Config, DenoisingTask, ModelConfig, Norm, NormPlacement, Positions
+from raymega.config.schema import Activation, Config, ModelConfig, Norm, NormPlacement, Positions
 from raymega.errors import ConfigError
 
 _COMMON = {
@@ -40,7 +40,8 @@ STYLES: dict[str, dict[str, Any]] = {
 STYLES["habana-bert"] = STYLES["bert"] | {"norm_placement": "pre", "embedding_residual": False}
 STYLES["ul2"] = _COMMON | {"norm": "rmsnorm", "activation": "swiglu", "positions": "relative", "bias": False}
 STYLES["t5"] = STYLES["ul2"] | {"norm_eps": 1e-6, "activation": "relu", "scale_attention": False, "scale_logits": True}
-_TASK_STYLES = {"bert": "megatron-bert", "gpt": "gpt2", "t5": "t5", "ul2": "ul2", "squad": "bert"}
+_NETWORK_STYLES = {"encoder": "bert", "decoder": "gpt2", "encoder-decoder": "t5"}
+_TASK_STYLES = {"bert": "megatron-bert", "ul2": "ul2"}  # where they differ from their network's
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,15 +85,15 @@ class Architecture:
     @classmethod
     def of(cls, config: Config, vocab_size: int) -> "Architecture":
         values = encode(fill_model(config)) | {"vocab_size": vocab_size}
-        kind = config.task.kind
-        values |= {"causal": kind == "gpt", "num_token_types": 2 if kind in ("bert", "squad") else 0}
+        network = config.task.network
+        values |= {"causal": network == "decoder", "num_token_types": 2 if network == "encoder" else 0}
         return cls(**{field.name: values[field.name] for field in dataclasses.fields(cls)})
 
 
 def fill_model(config: Config) -> ModelConfig:
     """Return `config.model` with the style's values, and those that follow from them, in place of nulls."""
     given = {key: value for key, value in encode(config.model).items() if value is not None}
-    style = given.setdefault("style", _TASK_STYLES[config.task.kind])
+    style = given.setdefault("style", _TASK_STYLES.get(config.task.kind, _NETWORK_STYLES[config.task.network]))
     values = STYLES[style] | given
     hidden, heads = values["hidden_size"], values["num_heads"]
     if "head_size" not in values and hidden % heads:
@@ -102,7 +103,7 @@ def fill_model(config: Config) -> ModelConfig:
     values.setdefault("head_size", hidden // heads)
     values.setdefault("num_kv_heads", heads)
     values.setdefault("ffn_size", 64 * -(-hidden // 24) if values["activation"].endswith("glu") else 4 * hidden)
-    if isinstance(config.task, DenoisingTask):
+    if config.task.network == "encoder-decoder":
         values.setdefault("num_decoder_layers", values["num_layers"])
     by_positions: dict[str, dict[str, Any]] = {
         "learned": {"max_positions": config.data.seq_len},

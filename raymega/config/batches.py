@@ -23,8 +23,8 @@ def steps_within(train: TrainConfig, samples: float) -> tuple[int, int]:
     return steps + rest, taken + rest * size
 
 
-def samples_within(train: TrainConfig, steps: int) -> int:
-    taken = 0
+def samples_within(train: TrainConfig, steps: int, taken: int = 0) -> int:
+    """Return the samples consumed `steps` steps after `taken` were."""
     while steps and (size := batch_size(train, taken)) < train.global_batch:
         steps, taken = steps - 1, taken + size
     return taken + steps * train.global_batch

@@ -2,10 +2,12 @@
 
 import math
 import re
+from dataclasses import replace
+from typing import Any
 
 from raymega.config.architecture import Architecture
 from raymega.config.decode import encode, flatten
-from raymega.config.schema import ClusterConfig, Config, DenoisingTask, OptimConfig
+from raymega.config.schema import ClusterConfig, Config, OptimConfig
 from raymega.config.stages import num_units
 from raymega.errors import ConfigError
 
@@ -29,28 +31,52 @@ def check(config: Config) -> None:
             f"the imported script asks for what raymega lacks: {'; '.join(config.unsupported)}. "
             "To train without that, delete `unsupported` from the config, or add unsupported=[]"
         )
-    for key, value in flatten(encode(config)).items():
-        if any(str(item).startswith(UNFILLED) for item in (value if isinstance(value, list) else [value])):
-            raise ConfigError(f"{key} is still to be filled in ({value}); edit the config, or add {key}=...")
+    for key, value in unfilled(config).items():
+        raise ConfigError(f"{key} is still to be filled in ({value}); edit the config, or add {key}=...")
     if config.run.profile and config.run.profile[0] > config.run.profile[1]:
         raise ConfigError(f"run.profile={list(config.run.profile)} ends before it begins; write [first, last]")
     if config.train.steps == 0:
         raise ConfigError("train.steps is 0, so nothing would be trained; set it")
     if not config.data.paths:
-        raise ConfigError("data.paths is not set; make shards with `raymega prepare`, then give their prefix")
+        shards = config.task.kind not in ("squad", "custom")
+        advice = "make shards with `raymega prepare`, then give their prefix" if shards else "add data.paths=FILE"
+        raise ConfigError(f"data.paths is not set; {advice}")
     if config.model.init_from is None:  # otherwise the shape is known only once the source is open
         check_model(config)
     _check_optim(config.optim)
     _check_notices(config.cluster)
-    _check_format(config)
+
+
+def unfilled(config: Config) -> dict[str, Any]:
+    """Return the settings that an importer left for the user to fill in."""
+    values = flatten(encode(replace(config, unsupported=())))
+    listed = {key: value if isinstance(value, list) else [value] for key, value in values.items()}
+    return {key: values[key] for key, items in listed.items() if any(str(item).startswith(UNFILLED) for item in items)}
+
+
+def idle_settings(config: Config) -> list[str]:
+    """Note each setting that does nothing here. Imported scripts and sweeps are full of them, so none is refused."""
+    optim, guard, constant = config.optim, config.train.guard, config.optim.schedule == "constant"
+    idle = {
+        "optim.min_lr": constant and "optim.schedule=constant",
+        "optim.decay_steps": constant and optim.warmup_fraction is None and "optim.schedule=constant",
+        "optim.warmup_init_lr": not optim.warmup_length(1) and "no warm-up",
+        "train.guard.spike_sigmas": guard.spike == "ignore" and "train.guard.spike=ignore",
+        "train.guard.spike_window": guard.spike == "ignore" and "train.guard.spike=ignore",
+        "train.guard.max_spikes": guard.spike != "skip" and f"train.guard.spike={guard.spike}",
+    }
+    given, defaults = flatten(encode(config)), flatten(encode(Config()))
+    return [f"{key} has no effect with {why}." for key, why in idle.items() if why and given[key] != defaults[key]]
 
 
 def check_model(config: Config) -> None:
     """The part of `check` that depends on the model's shape."""
     model = Architecture.of(config, vocab_size=1)
     _check_model(model, config.data.seq_len)
-    if model.num_decoder_layers and not isinstance(config.task, DenoisingTask):
+    if model.num_decoder_layers and config.task.network != "encoder-decoder":
         raise ConfigError(f"task {config.task.kind} has no decoder; remove model.num_decoder_layers")
+    if getattr(config.task, "reset_positions", False) and model.positions == "relative":
+        raise ConfigError("task.reset_positions has no effect with model.positions=relative; remove it")
     _check_layout(config, model)
 
 
@@ -93,7 +119,7 @@ def _check_layout(config: Config, model: Architecture) -> None:
         raise ConfigError("layout.interleave needs a pipeline; set it to 1, or raise layout.pipeline")
     if layout.zero == 0 and layout.shard_size is not None:
         raise ConfigError("layout.shard_size has no effect with layout.zero=0; remove one of them")
-    replica = tensor * layout.pipeline
+    replica = layout.replica_size
     what = f"layout.tensor={tensor}" + f" x layout.pipeline={layout.pipeline}" * (layout.pipeline > 1)
     if isinstance(workers, int) and workers % replica:
         raise ConfigError(
@@ -118,12 +144,6 @@ def _check_optim(optim: OptimConfig) -> None:
         raise ConfigError("optim.warmup_steps and optim.warmup_fraction are both set; set optim.warmup_fraction=null")
     if optim.loss_scale.minimum > optim.loss_scale.initial:
         raise ConfigError("optim.loss_scale.minimum is above optim.loss_scale.initial; lower the minimum")
-
-
-def _check_format(config: Config) -> None:
-    for key in ("format", "header_lines", "column", "separator", "quoting"):
-        if config.task.kind == "squad" and getattr(config.data, key) not in (None, "auto"):
-            raise ConfigError(f"data.{key} has no effect on SQuAD files, which are JSON; remove it")
 
 
 def _check_notices(cluster: ClusterConfig) -> None:

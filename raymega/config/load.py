@@ -57,6 +57,7 @@ def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
     if isinstance(source, Config | Mapping):
         data = encode(source)
     else:
+        _refuse_lookalikes(os.fspath(source))
         data, lines = parse_yaml(read_text(os.fspath(source), limit=MAX_BYTES, what="config"), os.fspath(source))
         data = {} if data is None else data
         if not isinstance(data, dict):
@@ -71,6 +72,15 @@ def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
     except SettingError as error:
         place = f"{source}, line {lines[error.key]}: " if error.key in lines else ""
         raise ConfigError(f"{place}{error}") from None
+
+
+def _refuse_lookalikes(path: str) -> None:
+    if path.endswith((".sh", ".bash", ".slurm", ".sbatch")):
+        raise ConfigError(f"{path} is a launch script; make a config of it with `raymega import {path} --out job.yaml`")
+    if path.endswith(".py"):
+        raise ConfigError(f"{path} is a Python file, which raymega never runs; start it with `python {path}`")
+    if os.path.isfile(own := os.path.join(path, "config.yaml")):
+        raise ConfigError(f"{path} is a folder; its config is {own}")
 
 
 def dump_config(config: Config) -> str:

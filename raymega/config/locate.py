@@ -24,3 +24,13 @@ def among_runs(path: str) -> Place:
     if relative.partition("/")[0] == "..":
         raise ConfigError(f"{path} leads out of {RUNS_VARIABLE}={start}; give the whole address")
     return start if relative == "." else start / relative
+
+
+def places_of(path: str) -> list[Place]:
+    """A relative path to something that exists may start in the working folder, or among the runs."""
+    return [place(path), among_runs(path)]
+
+
+def find_place(path: str) -> Place:
+    """Return the first of those that exists, or else the first."""
+    return next((found for found in places_of(path) if found.stat() or found.entries()), place(path))

@@ -5,10 +5,11 @@ say how and where, and may change between restarts.
 """
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 RECIPE_SECTIONS = ("task", "model", "data", "optim", "train")
 
+Network = Literal["encoder", "decoder", "encoder-decoder"]
 Precision = Literal["fp32", "tf32", "bf16", "fp16", "fp64"]
 Style = Literal["megatron-bert", "bert", "habana-bert", "gpt2", "llama", "t5", "ul2"]
 Norm = Literal["layernorm", "rmsnorm"]
@@ -33,6 +34,7 @@ def setting(default: Any, doc: str, **bounds: float) -> Any:
 class BertTask:
     """Masked language modelling."""
 
+    network: ClassVar[Network] = "encoder"
     kind: Literal["bert"] = setting("bert", "The objective.")
     sentence_task: Literal["order", "next", "none"] = setting(
         "order", "The second objective: were the halves swapped, is the second from another document, or none."
@@ -48,6 +50,7 @@ class BertTask:
 class GptTask:
     """Next-token prediction."""
 
+    network: ClassVar[Network] = "decoder"
     kind: Literal["gpt"] = setting("gpt", "The objective.")
     reset_positions: bool = setting(False, "Restart positions after each end-of-document token.")
     reset_attention: bool = setting(False, "Allow no attention across an end-of-document token.")
@@ -58,6 +61,7 @@ class GptTask:
 class DenoisingTask:
     """Span corruption with an encoder and a decoder: T5's, or UL2's mix of denoisers."""
 
+    network: ClassVar[Network] = "encoder-decoder"
     kind: Literal["t5", "ul2"] = setting("t5", "The objective.")
     mask_prob: float = setting(0.15, "Share of tokens to hide.", above=0, below=1)
     mean_span: float = setting(3.0, "Mean length of a span, before clipping.", at_least=1, at_most=2**16)
@@ -82,6 +86,7 @@ class DenoisingTask:
 class SquadTask:
     """Extractive question answering. `data.paths` and `data.eval_paths` are SQuAD v1.1 or v2.0 files."""
 
+    network: ClassVar[Network] = "encoder"
     kind: Literal["squad"] = setting("squad", "The objective.")
     stride: int = setting(128, "Tokens from the start of one window of a context to the next.", at_least=1)
     max_question_len: int = setting(64, "Tokens of a question that are kept.", at_least=1)
@@ -92,7 +97,18 @@ class SquadTask:
     )
 
 
-TaskConfig = BertTask | GptTask | DenoisingTask | SquadTask
+@dataclass(frozen=True, kw_only=True)
+class CustomTask:
+    """An objective that [a Python file of yours](own-task.md) defines."""
+
+    kind: Literal["custom"] = setting("custom", "The objective.")
+    network: Network = setting("encoder", "What the head sits on. A decoder's attention is causal.")
+    options: dict[str, Any] = field(
+        default_factory=dict, hash=False, metadata={"doc": "Values for the fields of your task's class."}
+    )
+
+
+TaskConfig = BertTask | GptTask | DenoisingTask | SquadTask | CustomTask
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,9 +157,9 @@ class DataConfig:
 
     paths: tuple[str, ...] = setting((), "Prefixes of .bin and .idx pairs, or files of another `format`. Required.")
     format: DataFormat = setting("auto", "Megatron's shards, a record a line, or pre-masked; auto goes by the suffix.")
-    header_lines: int | None = setting(None, "For text and csv: first lines to skip (0; 1 for csv).", at_least=0)
+    header_lines: int | None = setting(None, "For text and csv: first lines to skip (0; up to the header).", at_least=0)
     column: int | str | None = setting(None, "For csv: the text's column, by name or counted from 0 (1).", at_least=0)
-    separator: str | None = setting(None, "For csv: the character between columns (a comma; a tab in a .tsv file).")
+    separator: str | None = setting(None, "For csv: the character between columns (the one that the header has).")
     quoting: bool | None = setting(None, "For csv: a cell in double quotes may hold separators and newlines (true).")
     weights: tuple[float, ...] | None = setting(None, "Each path's share of samples (by size if null).", at_least=0)
     tokenizer: str | None = setting(
@@ -256,6 +272,11 @@ class LayoutConfig:
     recompute: Recompute = setting("none", "Redo attention (selective) or whole blocks (full) to save memory.")
     compile: bool | Literal["auto"] = setting("auto", "Compile each block; auto does so on a GPU.")
 
+    @property
+    def replica_size(self) -> int:
+        """The workers that hold one copy of the model."""
+        return self.tensor * self.pipeline
+
     def replicas_per_copy(self, num_replicas: int) -> int:
         """Return how many replicas divide one copy of the state: as many as allowed that divide their number."""
         most = min(num_replicas, self.shard_size or num_replicas) if self.zero else 1
@@ -286,7 +307,7 @@ class RunConfig:
     """What is kept, and where."""
 
     dir: str = setting("runs/default", "The run folder.")
-    checkpoint_every: int = setting(100, "Steps between checkpoints; 0 saves only at the end.", at_least=0)
+    checkpoint_every: int = setting(100, "Steps between checkpoints; 0 for none by step.", at_least=0)
     checkpoint_minutes: float | None = setting(30.0, "Also save when this long has passed since the last.", above=0)
     async_save: bool = setting(True, "Write checkpoints from a copy in memory while training goes on.")
     keep_last: int | None = setting(5, "Newest checkpoints to keep; null keeps all.", at_least=1)

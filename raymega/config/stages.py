@@ -7,7 +7,7 @@ from functools import cache
 from itertools import accumulate
 
 from raymega.config.architecture import Architecture
-from raymega.config.schema import BertTask, Config, SquadTask
+from raymega.config.schema import BertTask, Config, CustomTask, SquadTask
 
 _DECODER_SHARE = 0.5  # a decoder's tokens for each of the encoder's, roughly
 
@@ -23,7 +23,7 @@ def unit_costs(config: Config, model: Architecture) -> list[float]:
     attention = 2 * hidden * width + 2 * width * config.data.seq_len / (2 if model.causal else 1)
     block = keys + attention + (3 if model.gated else 2) * hidden * model.ffn_size
     scored = task.mask_prob if isinstance(task, BertTask) else _DECODER_SHARE if model.num_decoder_layers else 1
-    head = hidden * (2 if isinstance(task, SquadTask) else scored * model.vocab_size)
+    head = hidden * (2 if isinstance(task, SquadTask | CustomTask) else scored * model.vocab_size)
     decoder_block = keys + _DECODER_SHARE * (block + attention)
     return [hidden, *[block] * model.num_layers, *[decoder_block] * (model.num_decoder_layers or 0), head]
 

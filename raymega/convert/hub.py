@@ -5,11 +5,12 @@ from pathlib import Path
 
 from raymega.convert.huggingface import weight_files
 from raymega.convert.source import tokenizer_in
+from raymega.data.tokenizer.load import MODEL_FILES
 from raymega.errors import CheckpointError
 from raymega.storage import Place, place
 
 NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?", re.ASCII)
-_SMALL_FILES = ["config.json", "tokenizer*", "special_tokens_map.json", "spiece.model", "vocab.*", "merges.txt"]
+_SMALL_FILES = ["config.json", "tokenizer*", "special_tokens_map.json", *MODEL_FILES, "merges.txt"]
 _FORMATS = (["model.safetensors*", "model-*.safetensors"], ["pytorch_model.bin*", "pytorch_model-*.bin"])
 
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from raymega.config.schema import Network
 from raymega.convert.files import read_tensors
 from raymega.convert.hf_config import settings_of
 from raymega.convert.names import MODEL_TYPES, Names, is_conv1d, names_of, to_ours
 from raymega.convert.source import (
     OUTPUT,
     WORDS,
-    Family,
     Source,
     Weight,
     count_blocks,
@@ -26,7 +26,7 @@ from raymega.storage import Place
 
 CONFIGS = ("config.json", "bert_config.json")
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
-_FAMILIES: dict[str, Family] = {"gpt2": "decoder", "llama": "decoder", "t5": "encoder-decoder"}
+_FAMILIES: dict[str, Network] = {"gpt2": "decoder", "llama": "decoder", "t5": "encoder-decoder"}
 _BUFFERS = re.compile(
     r".*\.(position_ids|token_type_ids|inv_freq|attn\.(masked_)?bias)"
     r"|decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\.weight"  # in old files; never read

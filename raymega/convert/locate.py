@@ -2,7 +2,7 @@
 
 import os
 
-from raymega.config.locate import among_runs
+from raymega.config.locate import places_of
 from raymega.convert import hub
 from raymega.convert.huggingface import open_files, weight_files
 from raymega.convert.megatron import find_iteration, open_megatron
@@ -12,11 +12,6 @@ from raymega.errors import CheckpointError
 from raymega.storage import Place, place
 
 _FILE_ENDINGS = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
-
-
-def places_of(spec: str) -> list[Place]:
-    """A relative path may start in the working folder, or among the runs."""
-    return [place(spec), among_runs(spec)]
 
 
 def anchored(spec: str) -> str:

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 
 from raymega.config.architecture import STYLES, Architecture
-from raymega.config.schema import BertTask, Config
+from raymega.config.schema import BertTask, Config, CustomTask
 from raymega.convert.shapes import body_shapes, head_shapes
-from raymega.convert.source import BY_TOKEN, POSITIONS, Shape, Source, family_of, some
+from raymega.convert.source import BY_TOKEN, POSITIONS, Shape, Source, some
 from raymega.errors import CheckpointError, ConfigError
 
 _OTHER_HEADS = re.compile(r"(classifier|score|qa_outputs|\w+_head)\.(\w+\.)?(weight|bias)")
@@ -14,7 +14,7 @@ _LINEAGE = ("norm", "norm_placement", "positions", "embedding_norm", "embedding_
 
 
 def refuse_contradictions(config: Config, source: Source) -> None:
-    if source.family != (needed := family_of(config.task.kind)):
+    if source.family != (needed := config.task.network):
         kinds = {"encoder": "bert or squad", "decoder": "gpt", "encoder-decoder": "t5 or ul2"}[source.family]
         raise ConfigError(
             f"task.kind={config.task.kind} trains a model of the {needed} kind, and {source.location} is of the "
@@ -52,6 +52,8 @@ def match_tensors(source: Source, config: Config, model: Architecture) -> list[s
         check_shape(source, name, shape)
     if isinstance(config.task, BertTask) and "masked-token head" not in new:
         _check_head_function(source, model)
+    if isinstance(config.task, CustomTask):
+        return ["The head takes any of its tensors that are there under the same name; the others are new."]
     notes = [f"New, with random weights: the {', the '.join(new)}." if new else "No tensor is new."]
     spare = {name.removesuffix(".weight").removesuffix(".bias") or name for name in (*unused, *source.unknown)}
     return notes + ([f"Unused: {', '.join(sorted(spare - {'head'} or spare))}."] if spare else [])
@@ -73,7 +75,11 @@ def describe_rows(source: Source, model: Architecture, learned: int) -> Iterator
         yield f"The vocabulary keeps its {learned:,} learned rows and gains {model.vocab_size - learned:,} new ones."
     elif model.vocab_size < source.num_rows:
         yield f"The last {source.num_rows - model.vocab_size:,} embedding rows belong to no token and are left out."
-    if model.max_positions and (rows := source.weights[POSITIONS].shape[0]) != model.max_positions:
+    if (
+        POSITIONS in source.weights
+        and model.max_positions
+        and (rows := source.weights[POSITIONS].shape[0]) != model.max_positions
+    ):
         gain = f" and gains {model.max_positions - rows:,} new ones" if model.max_positions > rows else ""
         yield f"The position table keeps {min(rows, model.max_positions):,} of its {rows:,} learned rows{gain}."
 

@@ -1,17 +1,22 @@
 """The weights in one of raymega's own checkpoints."""
 
+import difflib
+import os
 from functools import partial
 
 import numpy as np
 
 from raymega.checkpoint.manifest import FILE, StoredTensor, read_box, read_manifest
-from raymega.checkpoint.store import Store
+from raymega.checkpoint.store import Store, run_of
 from raymega.config.decode import encode
 from raymega.config.load import load_config
-from raymega.convert.source import Array, Source, Weight, family_of, split_settings, tokenizer_in
+from raymega.config.locate import find_place
+from raymega.convert.source import Array, Source, Weight, split_settings, tokenizer_in
+from raymega.errors import CheckpointError
 from raymega.storage import Place
 
 _DTYPES = {"F32": np.float32, "F64": np.float64}
+_MOST_NEIGHBOURS = 50  # folders looked into for a suggestion
 _OF_THE_NEW_RUN = ("init_from", "vocab_size", "max_positions", "attention_kernel")
 
 
@@ -21,6 +26,31 @@ def newest_checkpoint(folder: Place) -> Place | None:
         return folder
     steps = Store(folder).steps()
     return Store(folder).folder(steps[-1]) if steps else None
+
+
+def find_checkpoint(location: str | os.PathLike[str], key: str = "") -> Place:
+    """Like `newest_checkpoint` for a path that the user gave, as the setting `key` if it is one."""
+    folder = find_place(os.fspath(location))
+    if found := newest_checkpoint(folder):
+        return found
+    kept = Store(run).steps() if (run := run_of(folder)) else []
+    advice = f"that run keeps steps {kept}" if kept else advise_on_run(folder)
+    raise CheckpointError(f"{key}{': ' * bool(key)}{folder} holds no checkpoint; {advice}")
+
+
+def advise_on_run(folder: Place) -> str:
+    """Say what to give in place of a folder that lacks what a run has."""
+    if (folder / "run.json").stat():
+        return "the run has not saved yet"
+    if (folder / "sweep.json").stat():
+        return f"it is a sweep, whose runs are in {folder / 'trials'} and whose ranking is in results.csv"
+    around = folder if folder.entries() else folder.parent
+    names = [entry.name for entry in around.entries() if entry.size is None][:_MOST_NEIGHBOURS]
+    runs = [name for name in names if not around.local or os.access(str(around / name), os.X_OK)]
+    runs = [name for name in runs if (around / name / "run.json").stat()]
+    if near := difflib.get_close_matches(folder.name, runs, 3, 0):
+        return f"did you mean {' or '.join(str(around / name) for name in near)}?"
+    return "give a run folder, as run.dir names it"
 
 
 def open_checkpoint(folder: Place) -> Source:
@@ -36,9 +66,13 @@ def open_checkpoint(folder: Place) -> Source:
     fingerprint = manifest.fingerprint.get("tokenizer")
     if fingerprint is None and "vocab_size" in given:
         defaults["vocab_size"] = given["vocab_size"]
-    tokenizer = tokenizer_in(folder.parent.parent / "tokenizer") if folder.parent.name == "checkpoints" else None
-    family = family_of(config.task.kind)
+    tokenizer = tokenizer_of(folder)
+    family = config.task.network
     return Source(str(folder), family, weights, fixed, defaults, tokenizer, fingerprint, config.data.tokenizer)
+
+
+def tokenizer_of(checkpoint: Place) -> str | None:
+    return tokenizer_in(run / "tokenizer") if (run := run_of(checkpoint)) else None
 
 
 def _assemble(folder: Place, tensor: StoredTensor) -> Array:

@@ -1,7 +1,7 @@
 """The parameters that a model has, worked out without building it, which would take torch."""
 
 from raymega.config.architecture import Architecture
-from raymega.config.schema import BertTask, SquadTask, TaskConfig
+from raymega.config.schema import BertTask, CustomTask, SquadTask, TaskConfig
 from raymega.convert.source import OUTPUT, POSITIONS, WORDS, Shape
 
 Shapes = dict[str, Shape]
@@ -22,6 +22,8 @@ def body_shapes(model: Architecture) -> Shapes:
 def head_shapes(task: TaskConfig, model: Architecture) -> dict[str, Shapes]:
     """Return the head in its parts, each of which a source must have whole or not at all."""
     hidden = model.hidden_size
+    if isinstance(task, CustomTask):
+        return {}  # only torch could tell
     if isinstance(task, SquadTask):
         return {"question-answering head": _linear("head.span", hidden, 2)}
     output: Shapes = {} if model.tied_head else {OUTPUT: (model.vocab_size, hidden)}

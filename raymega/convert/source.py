@@ -4,18 +4,19 @@ import hashlib
 import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from raymega.config.architecture import STYLES
+from raymega.config.schema import Network
+from raymega.data.tokenizer.load import MODEL_FILES
 from raymega.errors import CheckpointError
 from raymega.storage import Place
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
-Family = Literal["encoder", "decoder", "encoder-decoder"]
 
 WORDS = "embeddings.words.weight"
 POSITIONS = "embeddings.positions.weight"
@@ -23,7 +24,6 @@ OUTPUT = "head.words.weight"
 BY_TOKEN = (WORDS, OUTPUT, "head.bias")  # the tensors with a row for each token
 
 _FREE = ("style", "dropout", "attention_dropout", "init_std", "scaled_init")
-_TOKENIZER_FILES = {"tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt"}
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Source:
     """An opened checkpoint."""
 
     location: str  # opens these very weights again, on any node
-    family: Family
+    family: Network
     weights: dict[str, Weight]
     fixed: dict[str, Any]  # the `model` keys that the weights dictate
     defaults: dict[str, Any]  # those that a config may set otherwise
@@ -66,11 +66,6 @@ class Source:
         return hashlib.sha256(json.dumps(shapes).encode() + values.tobytes()).hexdigest()[:32]
 
 
-def family_of(kind: str) -> Family:
-    """Return the kind of network that a task trains."""
-    return "decoder" if kind == "gpt" else "encoder-decoder" if kind in ("t5", "ul2") else "encoder"
-
-
 def matrix_shape(weights: dict[str, Weight], name: str, origin: object) -> Shape:
     """Return the shape of a matrix from which a setting is read."""
     if name not in weights or len(weights[name].shape) != 2:
@@ -83,7 +78,7 @@ def count_blocks(weights: dict[str, Weight]) -> int:
 
 
 def tokenizer_in(folder: Place) -> str | None:
-    return str(folder) if _TOKENIZER_FILES & {entry.name for entry in folder.entries()} else None
+    return str(folder) if set(MODEL_FILES) & {entry.name for entry in folder.entries()} else None
 
 
 def read_json(file: Place) -> dict[str, Any]:

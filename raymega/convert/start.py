@@ -13,11 +13,12 @@ from raymega.config.architecture import Architecture
 from raymega.config.check import check_model
 from raymega.config.decode import encode
 from raymega.config.load import load_config
+from raymega.config.locate import places_of
 from raymega.config.schema import Config
-from raymega.convert.locate import anchored, open_source, places_of
+from raymega.convert.locate import anchored, open_source
 from raymega.convert.match import check_shape, describe_rows, match_tensors, refuse_contradictions
-from raymega.convert.runs import newest_checkpoint
-from raymega.convert.source import BY_TOKEN, POSITIONS, Source, tokenizer_in
+from raymega.convert.runs import newest_checkpoint, tokenizer_of
+from raymega.convert.source import BY_TOKEN, POSITIONS, Source
 from raymega.convert.vocabulary import learned_rows
 from raymega.data.sample import Datasets
 from raymega.errors import CheckpointError, ConfigError, DamagedCheckpoint
@@ -118,7 +119,7 @@ def _plan_again(
     """Take from the checkpoint what the source once gave."""
     config = _fill_nulls(replace(config, model=replace(config.model, init_from=None)), encode(stored.model))
     check_model(config)
-    own = tokenizer_in(folder.parent.parent / "tokenizer")
+    own = tokenizer_of(folder)
     config = _borrow_tokenizer(config, own or stored.data.tokenizer, stored.data.tokenizer)
     data = load(config)
     return config, replace(data, fingerprint=data.fingerprint | {KEY: manifest.fingerprint[KEY]})

@@ -8,7 +8,7 @@ from raymega.data.blend import Blend, quotas
 from raymega.data.corpus import Corpus
 from raymega.data.indexed import Shard
 from raymega.data.sample import Datasets, Split
-from raymega.data.split import SPLITS, parse_split, split_documents
+from raymega.data.split import SPLITS, shares_of, split_documents
 from raymega.data.stream import Source, Stream
 from raymega.errors import ConfigError, DataError
 from raymega.keys import derive
@@ -31,12 +31,8 @@ def assemble(config: Config, corpus: Corpus, make_part: MakePart) -> Datasets:
     """Split each shard, have the task turn each split's documents into samples, and blend them."""
     data = config.data
     check_weights(data)
-    notes = list(corpus.notes)
-    shares = parse_split(data.split)
-    if corpus.eval_shards:
-        shares = (1.0, 0.0, 0.0)
-        if data.split != DataConfig.split:
-            notes.append(f"data.split={data.split} is not used: with data.eval_paths, all of data.paths is trained on.")
+    shares, unused = shares_of(data)
+    notes = [*corpus.notes, *unused]
     sources: dict[Split, list[Source | None]] = {split: [] for split in SPLITS}
     for number, shard in enumerate(corpus.shards):
         documents = split_documents(shares, shard.num_documents)

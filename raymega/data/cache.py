@@ -5,7 +5,7 @@ import fcntl
 import hashlib
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +19,32 @@ _ROOM_ADVICE = "free some space, or set RAYMEGA_CACHE to a folder on another dis
 def cache_folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "raymega")
     return Path(os.environ.get("RAYMEGA_CACHE") or default).expanduser().absolute()
+
+
+def build_once(folder: Path, is_whole: Callable[[Path], bool], fill: Callable[[Path], None], what: object) -> bool:
+    """Have one of this node's processes fill a folder of the cache. Return whether it was this one."""
+    if is_whole(folder):
+        return False
+    draft = folder.with_suffix(".partial")
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with folder.with_suffix(".lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if is_whole(folder):
+                return False
+            for leftover in (draft, folder):
+                shutil.rmtree(leftover, ignore_errors=True)
+            try:
+                draft.mkdir()
+                fill(draft)
+                LocalPlace(draft).rename(folder.name)
+            finally:
+                shutil.rmtree(draft, ignore_errors=True)
+    except StorageDown:
+        raise
+    except OSError as error:
+        raise DataError(f"{what} cannot be cached in {folder.parent}: {error}; {_ROOM_ADVICE}") from None
+    return True
 
 
 @dataclass(frozen=True)
@@ -38,18 +64,7 @@ class Snapshot:
         """Return a local folder that holds the files. If this node has them, the store is not asked."""
         identity = [str(self.folder), [(name, *revision) for name, revision in self.files.items()]]
         copy = cache_folder() / hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
-        if self._is_at(copy):
-            return copy
-        try:
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            with copy.with_suffix(".lock").open("a") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX)
-                if not self._is_at(copy):
-                    self._download(copy)
-        except StorageDown:
-            raise
-        except OSError as error:
-            raise DataError(f"{self} cannot be cached in {copy.parent}: {error}; {_ROOM_ADVICE}") from None
+        build_once(copy, self._is_at, self._download, self)
         return copy
 
     @contextlib.contextmanager
@@ -70,20 +85,12 @@ class Snapshot:
         except OSError:
             return False
 
-    def _download(self, copy: Path) -> None:
-        draft = copy.with_suffix(".partial")
-        for leftover in (draft, copy):
-            shutil.rmtree(leftover, ignore_errors=True)
-        needed, free = sum(size for size, _ in self.files.values()), shutil.disk_usage(copy.parent).free
+    def _download(self, draft: Path) -> None:
+        needed, free = sum(size for size, _ in self.files.values()), shutil.disk_usage(draft).free
         if needed > free:
-            raise DataError(f"{self} needs {needed:,} bytes in {copy.parent}, which has {free:,} free; {_ROOM_ADVICE}")
-        try:
-            draft.mkdir()
-            for name, revision in self.files.items():
-                _copy(self.folder / name, revision, LocalPlace(draft / name))
-            LocalPlace(draft).rename(copy.name)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            raise DataError(f"{self} needs {needed:,} bytes in {draft.parent}, which has {free:,} free; {_ROOM_ADVICE}")
+        for name, revision in self.files.items():
+            _copy(self.folder / name, revision, LocalPlace(draft / name))
 
 
 def _copy(source: ObjectPlace, revision: Revision, target: LocalPlace) -> None:

@@ -1,5 +1,6 @@
 """The shards that a config names, opened and checked against their vocabulary."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -54,12 +55,15 @@ def open_corpus(config: Config, *, tokenizer_needed_by: str | None = None) -> Co
         )
     num_ids, vocab_size = vocabulary_sizes(config.model.vocab_size, tokenizer, shards["data.paths[0]"].prefix)
     for shard in every.values():
-        _scan_ids(shard, num_ids)
+        for _ in scan(shard, num_ids):
+            pass
     fingerprint = {key: shard.fingerprint() for key, shard in every.items()}
     notes: tuple[str, ...] = ()
     if tokenizer is not None:
         fingerprint["tokenizer"] = tokenizer.fingerprint
-        notes = tuple(_preview(shard, tokenizer) for shard, found in recorded.items() if found is None)
+        notes = tuple(
+            preview(shard.prefix, shard.tokens, tokenizer) for shard, found in recorded.items() if found is None
+        )
     return Corpus(
         tuple(shards.values()), tuple(eval_shards.values()), tokenizer, num_ids, vocab_size, fingerprint, notes
     )
@@ -95,11 +99,17 @@ def closing_token(shard: Shard) -> int | None:
     return last_tokens.pop() if len(last_tokens) == 1 else None
 
 
-def _scan_ids(shard: Shard, num_ids: int) -> None:
+def trailer_length(shard: Shard, tokenizer: Tokenizer) -> int:
+    """Return 1 if every document closes with a token that is no part of its text."""
+    return int(closing_token(shard) in {tokenizer.special("eod"), tokenizer.special("sep")} - {None})
+
+
+def scan(shard: Shard, num_ids: int) -> Iterator[NDArray[np.int64]]:
+    """Yield a small shard's ids, or evenly spread stretches of a large one's, having checked them."""
     stride = max(_STRETCH_TOKENS, -(-shard.num_tokens // _SCAN_STRETCHES))
     for start in range(0, shard.num_tokens, stride):
         shard.will_read(start, start + _STRETCH_TOKENS)
-        read_ids(shard, start, start + _STRETCH_TOKENS, num_ids)
+        yield read_ids(shard, start, start + _STRETCH_TOKENS, num_ids)
 
 
 def _text_shards(kinds: dict[str, DataFormat], data: DataConfig, tokenizer: Tokenizer | None) -> dict[str, Shard]:
@@ -152,7 +162,7 @@ def vocabulary_sizes(asked: int | None, tokenizer: Tokenizer | None, first: str)
     return tokenizer.vocab_size, asked or tokenizer.vocab_size
 
 
-def _preview(shard: Shard, tokenizer: Tokenizer) -> str:
+def preview(name: str, ids: NDArray[np.integer], tokenizer: Tokenizer) -> str:
     """With the wrong vocabulary every id can be in range, and only a reader can tell."""
-    text = " ".join(tokenizer.decode(shard.tokens[:_PREVIEW_TOKENS].astype(np.int64).tolist()).split())
-    return f"{shard.prefix} records no tokenizer. If this, its start, is gibberish, correct data.tokenizer: {text!r}"
+    text = " ".join(tokenizer.decode(ids[:_PREVIEW_TOKENS].tolist()).split())
+    return f"{name} records no tokenizer. If this, its start, is gibberish, correct data.tokenizer: {text!r}"

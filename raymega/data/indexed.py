@@ -5,9 +5,10 @@ import hashlib
 import mmap
 import os
 import struct
+from bisect import bisect_right
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -75,7 +76,7 @@ class Shard:
         """Return where a sequence begins in `tokens`. One past the last sequence gives `num_tokens`."""
         if sequence == self.num_sequences:
             return self.num_tokens
-        return int(self._starts[sequence]) // self._start_unit
+        return self._starts.item(sequence) // self._start_unit
 
     def sequence(self, index: int) -> NDArray[np.integer]:
         start = self.start(index)
@@ -115,6 +116,24 @@ class Shard:
                 f"{self.prefix}.bin has {len(self._bin):,} bytes but {self.prefix}.idx describes {expected:,}: "
                 f"it {cause} to another index; copy or prepare both files again"
             )
+
+
+class Excerpt(NamedTuple):
+    """A stretch of a shard's tokens."""
+
+    shard: Shard
+    start: int
+    stop: int
+
+    @property
+    def documents(self) -> range:
+        """Those that it touches, counted from 0."""
+        shard = self.shard
+        first, last = (
+            bisect_right(range(shard.num_documents), token, key=lambda n: shard.start(shard.document_index.item(n)))
+            for token in (self.start, self.stop - 1)
+        )
+        return range(first - 1, last)
 
 
 def _find(given: str) -> str:

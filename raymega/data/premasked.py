@@ -34,6 +34,8 @@ Array = NDArray[np.integer]
 
 
 class Block(NamedTuple):
+    file: str
+    first_row: int
     ids: Array  # [rows, width]
     types: Array  # [rows, width]
     lengths: Array  # [rows]
@@ -83,7 +85,7 @@ class PremaskedFile:
         require((pairs < 0) | (pairs > 1), "next_sentence_labels is not 0 or 1")
         require(live & ((positions < 0) | (positions >= lengths[:, None])), "a masked position is outside the text")
         require(live[:, 1:] & (positions[:, 1:] <= positions[:, :-1]), "masked_lm_positions do not ascend")
-        return Block(ids, types, lengths, positions, labels, live.sum(axis=1), pairs)
+        return Block(self.file.name, start, ids, types, lengths, positions, labels, live.sum(axis=1), pairs)
 
 
 @contextlib.contextmanager
@@ -140,6 +142,7 @@ class PremaskedSource:
         wanted[1:], labels[1:] = block.positions[row, :count], block.labels[row, :count]
         ids, types = block.ids[row, :length].astype(np.int64), block.types[row, :length].astype(np.int64)
         sample = Sample(ids, {"labels": labels}, {"lm": count}, wanted=wanted, types=types)
+        sample.origins = (f"{block.file}, row {block.first_row + row}",)
         if self.pairs:
             sample.fields["sentence_label"] = block.sentence_labels[row : row + 1].astype(np.int64)
             sample.counts["sentence"] = 1

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:
+    from raymega.data.indexed import Excerpt
     from raymega.data.tokenizer import Tokenizer
 
 Split = Literal["train", "valid", "test"]
@@ -20,14 +21,13 @@ class Sample:
 
     ids: Ints  # [tokens]
     fields: dict[str, NDArray[np.generic]]  # what the head needs; joined along axis 0 across a micro-batch
-    counts: dict[
-        str, int
-    ]  # this sample's share of the denominator of each loss term; "lm/x" is a part of "lm", only logged
+    counts: dict[str, int]  # its share of each loss term's denominator; "lm/x" is a part of "lm", only logged
     wanted: Ints | None = None  # ascending positions whose output the head reads; None for all
     positions: Ints | None = None  # [tokens]; None for 0, 1, 2, ...
     types: Ints | None = None  # [tokens] segment ids
     documents: Ints | None = None  # [tokens]; attention stays between tokens with the same number
     decoder_ids: Ints | None = None  # the decoder's input; with it, the head reads the decoder's output
+    origins: "Sequence[Excerpt | str]" = ()  # where its text lies, for `raymega inspect`
 
 
 class Dataset(Protocol):

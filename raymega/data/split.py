@@ -3,6 +3,7 @@
 import math
 import re
 
+from raymega.config.schema import DataConfig
 from raymega.data.indexed import Shard
 from raymega.data.sample import Split
 from raymega.errors import ConfigError
@@ -32,6 +33,15 @@ def parse_split(text: str) -> Shares:
     if train == 0:
         raise refuse("leaves nothing for training")
     return train / total, valid / total, test / total
+
+
+def shares_of(data: DataConfig) -> tuple[Shares, list[str]]:
+    """Return the shares of each of `data.paths`, and a note if `data.split` gives way to `data.eval_paths`."""
+    shares = parse_split(data.split)
+    if not data.eval_paths:
+        return shares, []
+    note = f"data.split={data.split} is not used: with data.eval_paths, all of data.paths is trained on."
+    return (1.0, 0.0, 0.0), [note] * (data.split != DataConfig.split)
 
 
 def split_documents(shares: Shares, num_documents: int) -> dict[Split, range]:

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import NamedTuple, Protocol
 
 from raymega.data.blend import Blend
-from raymega.data.sample import Sample
+from raymega.data.sample import Dataset, Sample
 from raymega.data.shuffle import permute_blocks
 from raymega.keys import Draws, derive, fold
 
@@ -60,8 +61,31 @@ class Stream:
             taken += self.origin[number] if self.origin else 0
             source = self.sources[number]
             assert source is not None
-            epoch, place = divmod(taken, source.size)
-            epoch_key = fold(fold(sources_key, number), epoch)
-            slot = permute_blocks(place, source.size, fold(epoch_key, 0), self.shuffle_block)
-            samples.append(source.sample(Pick(slot, fold(epoch_key, 1), fold(samples_key, index)), draws))
+            epoch, place = divmod(taken, size := source.size)
+            order_key, epoch_key = _epoch_keys(sources_key, number, epoch)
+            slot = permute_blocks(place, size, order_key, self.shuffle_block)
+            samples.append(source.sample(Pick(slot, epoch_key, fold(samples_key, index)), draws))
         return samples
+
+
+@lru_cache(1024)
+def _epoch_keys(sources_key: int, source: int, epoch: int) -> tuple[int, int]:
+    key = fold(fold(sources_key, source), epoch)
+    return fold(key, 0), fold(key, 1)
+
+
+def shuffled(dataset: Dataset, seed: int) -> Stream:
+    """Return an endless stream of the first `dataset.size` samples, in a new order for each epoch."""
+    return Stream([_Listed(dataset)], Blend([1]), dataset.size, derive(seed, "data", "train"))
+
+
+@dataclass(frozen=True)
+class _Listed:
+    dataset: Dataset
+
+    @property
+    def size(self) -> int:
+        return self.dataset.size
+
+    def sample(self, pick: Pick, draws: Draws) -> Sample:
+        return self.dataset.samples([pick.slot])[0]

@@ -2,71 +2,101 @@
 
 import csv
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import islice
-from typing import IO, Self
+from typing import Self
 
+from raymega.data.lines import MAX_CHARACTERS, TOO_LONG, Lines, match_key, missing_key
 from raymega.errors import DataError
-from raymega.prepare.rows import (
-    MAX_CHARACTERS,
-    TOO_LONG,
-    Row,
-    Skip,
-    Source,
-    checked,
-    match_key,
-    missing_key,
-    numbered_lines,
-)
 
+BAD_QUOTE = "a quote is unclosed or misplaced"
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # in a table of one column, commas are text whether quoted or not
 _HEADER_SEARCH_LINES = 30
 
+Rows = Iterator[tuple[int, list[str] | str]]  # each record's first line number, with its cells or what is wrong
 
-def read_table(source: Source, stream: IO[bytes]) -> Iterator[Row]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
-    lines = numbered_lines(stream, source.encoding)
-    found = _find_header(source, lines)
-    if found is None:
-        return
-    delimiter, header = found
-    column = header.index(match_key(source.text_key, header)[0])
-    for number, cells in _records(_Feed(lines), delimiter):
-        if isinstance(cells, str):
-            yield Skip(number, cells)
-        elif cells == header or not "".join(cells).strip():
-            continue  # tables joined with `cat` repeat the header
-        elif len(cells) <= column or "".join(cells[len(header) :]).strip():
-            yield Skip(number, f"not the {len(header)} fields of the header; is a quote missing?")
+
+@dataclass(frozen=True)
+class Table:
+    """Which columns to read, and what is known of the file's form. What is None is worked out from its start."""
+
+    columns: Sequence[str | int]  # by name, or counted from 0
+    remedy: str  # for a column that is not there
+    separator: str | None = None
+    header_lines: int | None = None
+    quoting: bool = True
+
+    def rows(self, path: str, lines: Lines) -> Rows:
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
+        if (found := self._header(path, lines)) is None:
+            return
+        delimiter, header, places = found
+        for number, cells in _records(_Feed(lines), delimiter, self.quoting):
+            if isinstance(cells, str):
+                yield number, cells
+            elif cells == header or not "".join(cells).strip():
+                continue  # tables joined with `cat` repeat the header
+            elif len(cells) <= max(places):
+                yield number, f"there is no column {max(places)}, counting from 0; is the separator another?"
+            elif header and self.quoting and "".join(cells[len(header) :]).strip():
+                yield number, f"more than the {len(header)} fields of the header; is a quote missing?"
+            else:
+                yield number, [cells[place] for place in places]
+
+    def _header(self, path: str, lines: Lines) -> tuple[str, list[str], list[int]] | None:
+        """Consume lines through the header. Return the delimiter, the header's cells and the columns' places."""
+        if self.header_lines is None:
+            candidates = islice(((number, line) for number, line in lines if line != "\n"), _HEADER_SEARCH_LINES)
         else:
-            yield checked(number, cells[column])
+            candidates = islice(deque(islice(lines, self.header_lines), maxlen=1), 1)
+        widest: list[str] = []
+        for number, line in candidates:
+            if line is None:
+                raise DataError(f"{path}, line {number}: {TOO_LONG}")
+            splits = {mark: next(_parser([line], mark, self.quoting)) for mark in self.separator or _DELIMITERS}
+            for delimiter, cells in sorted(splits.items(), key=lambda split: -len(split[1])):
+                if places := self._places(cells, f"{path}, line {number}"):
+                    return self.separator or (delimiter if len(cells) > 1 else _NO_DELIMITER), cells, places
+                if _filled(widest) < 2 and _filled(cells) > _filled(widest):
+                    widest = cells
+        numbers = [column for column in self.columns if isinstance(column, int)]
+        if self.header_lines is not None and len(numbers) == len(self.columns):
+            return self.separator or ",", [], numbers
+        if not _filled(widest):
+            return None
+        absent = next(column for column in self.columns if _place(column, widest, path) is None)
+        raise DataError(f"{path} needs a header row, and has {missing_key(absent, 'column', widest, self.remedy)}")
+
+    def _places(self, cells: list[str], where: str) -> list[int] | None:
+        places = [place for column in self.columns if (place := _place(column, cells, where)) is not None]
+        return places if len(places) == len(self.columns) else None
 
 
-def _find_header(source: Source, lines: Iterator[tuple[int, str | None]]) -> tuple[str, list[str]] | None:
-    """Consume lines through the first that names the text column, and return its delimiter and cells."""
-    widest: list[str] = []
-    for number, line in islice(((n, line) for n, line in lines if line != "\n"), _HEADER_SEARCH_LINES):
-        if line is None:
-            raise DataError(f"{source.path}, line {number}: {TOO_LONG}")
-        splits = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True)) for mark in _DELIMITERS}
-        for delimiter, cells in sorted(splits.items(), key=lambda split: -len(split[1])):
-            names = match_key(source.text_key, cells)
-            if len(names) > 1:
-                raise DataError(f"{source.path}, line {number}: two columns are named {source.text_key!r}; rename one")
-            if names:
-                return delimiter if len(cells) > 1 else _NO_DELIMITER, cells
-            if len(widest) < 2 and len(cells) > len(widest):
-                widest = cells
-    if not "".join(widest).strip():
-        return None
-    raise DataError(f"{source.path} needs a header row, and has {missing_key(source.text_key, 'column', widest)}")
+def _place(column: str | int, header: list[str], where: str) -> int | None:
+    if isinstance(column, int):
+        return column if _filled(header[column : column + 1]) else None  # a spreadsheet pads a title with empty cells
+    names = match_key(column, header)
+    if len(names) > 1:
+        raise DataError(f"{where}: two columns are named {column!r}; rename one")
+    return header.index(names[0]) if names else None
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _parser(lines: Iterable[str], delimiter: str, quoting: bool, strict: bool = False) -> Iterator[list[str]]:
+    if not quoting:
+        return csv.reader(lines, delimiter=delimiter, quoting=csv.QUOTE_NONE)
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != " ", strict=strict)
 
 
 class _Feed:
     """Lines for the CSV parser. Those of the current record are kept, so that they can be parsed again."""
 
-    def __init__(self, lines: Iterator[tuple[int, str | None]]) -> None:
+    def __init__(self, lines: Lines) -> None:
         self._lines = lines
         self._again: deque[tuple[int, str | None]] = deque()
         self.record: list[tuple[int, str | None]] = []
@@ -85,9 +115,9 @@ class _Feed:
         self._again.extendleft(reversed(self.record[1:]))
 
 
-def _records(feed: _Feed, delimiter: str) -> Iterator[tuple[int, list[str] | str]]:
+def _records(feed: _Feed, delimiter: str, quoting: bool) -> Rows:
     """Yield each record's first line number with its cells, or with the reason that it has none."""
-    parser = csv.reader(feed, delimiter=delimiter, skipinitialspace=True, strict=True)
+    parser = _parser(feed, delimiter, quoting, strict=True)
     while True:
         feed.record.clear()
         try:
@@ -102,6 +132,6 @@ def _records(feed: _Feed, delimiter: str) -> Iterator[tuple[int, list[str] | str
             elif delimiter == "\t":  # most TSV has no quoting, and its quotes are text
                 yield number, line.rstrip("\n").split("\t")
             else:
-                yield number, "a quote is unclosed or misplaced"
+                yield number, BAD_QUOTE
         else:
             yield feed.record[0][0], cells

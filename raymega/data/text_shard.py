@@ -1,17 +1,17 @@
 """A text or CSV file read as a shard. Each node tokenizes it once, into its own cache."""
 
-import fcntl
 import hashlib
 import pickle
 import shutil
 import zlib
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from raymega.data.cache import cache_folder
+from raymega.data.cache import build_once, cache_folder
 from raymega.data.indexed import Shard
 from raymega.data.records import Records
 from raymega.data.shard_writer import ShardWriter
@@ -34,7 +34,9 @@ class TextShard(Shard):
         """`key` and `digest` are those of the process that opened the file first."""
         key = key or _key(records, tokenizer)
         folder = cache_folder() / f"text-{key}"
-        built = not _is_whole(folder) and _build(records, tokenizer, folder)
+        built = build_once(
+            folder, _is_whole, partial(_tokenize, records, tokenizer), f"the tokens of {records.file.name}"
+        )
         super().__init__(str(folder / "shard"))
         self.prefix = records.file.name
         if digest and built and self.fingerprint() != digest:
@@ -56,35 +58,11 @@ def _is_whole(folder: Path) -> bool:
     return all((folder / f"shard.{suffix}").is_file() for suffix in ("bin", "idx"))
 
 
-def _build(records: Records, tokenizer: bytes, folder: Path) -> bool:
-    """Return whether it was this process that did the work."""
-    draft = folder.with_suffix(".partial")
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with folder.with_suffix(".lock").open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if _is_whole(folder):
-                return False
-            for leftover in (draft, folder):
-                shutil.rmtree(leftover, ignore_errors=True)
-            try:
-                draft.mkdir()
-                _tokenize(records, pickle.loads(zlib.decompress(tokenizer)), str(draft / "shard"))
-                draft.rename(folder)
-            finally:
-                shutil.rmtree(draft, ignore_errors=True)
-    except OSError as error:
-        raise DataError(
-            f"the tokens of {records.file.name} cannot be cached in {folder.parent}: {error}; "
-            "free some space, or set RAYMEGA_CACHE to a folder on another disk"
-        ) from None
-    return True
-
-
-def _tokenize(records: Records, tokenizer: Tokenizer, prefix: str) -> None:
+def _tokenize(records: Records, packed: bytes, folder: Path) -> None:
+    tokenizer = pickle.loads(zlib.decompress(packed))
     eod, texts = tokenizer.special("eod"), iter(records)
     closing = [] if eod is None else [eod]
-    with ShardWriter(prefix, tokenizer.vocab_size) as writer:
+    with ShardWriter(str(folder / "shard"), tokenizer.vocab_size) as writer:
         while batch := list(islice(texts, _BATCH_RECORDS)):
             documents = [ids + closing for ids in tokenizer.encode_batch(batch) if ids]
             sizes = np.array([len(ids) for ids in documents], np.int64)

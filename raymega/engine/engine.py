@@ -12,7 +12,7 @@ from torch import Tensor
 from raymega.data.batch import MicroBatch, Share
 from raymega.engine.job import Job
 from raymega.engine.kernels import choose_kernels
-from raymega.engine.memory import choose_micro_batch
+from raymega.engine.process import choose_micro_batch
 from raymega.engine.stages import build_stages, count_parameters
 from raymega.engine.stopwatch import Stopwatch
 from raymega.errors import CheckpointError
@@ -108,7 +108,7 @@ class Engine:
         def forward(stage: int, number: int, carry: Carry) -> Carry:
             batch = batches[number]
             with self.stopwatch("forward"):
-                output = self._forward(stage, batch, weights * (not batch.filler), carry, training=True)
+                output = self._forward(stage, batch, weights * (not batch.filler), carry)
             if not isinstance(output, Scores):
                 return output
             if not batch.filler:
@@ -165,23 +165,25 @@ class Engine:
     def _infer(self, batch: MicroBatch) -> Scores | None:
         """Pass one micro-batch down the stages. With no backward there is one order, so this needs no schedule."""
         group, weights = self.mesh.pipeline, self._vector([1.0] * len(batch.counts))
+        inputs = to_inputs(batch, self.kernels, None)
         for index, stage in self.stages.items():
-            rows = stage.carried_rows(to_inputs(batch, self.kernels, None)) if index else []
+            rows = stage.carried_rows(inputs)
             carry = tuple(weights.new_empty(n, self.job.model.hidden_size, dtype=self.kernels.dtype) for n in rows)
             for part in carry:
                 dist.recv(part, group=group.handle, group_src=(index - 1) % group.size)
-            output = self._forward(index, batch, weights, carry, training=False)
+            output = stage(inputs, dict(zip(batch.counts, weights, strict=True)), carry)
             if isinstance(output, Scores):
                 return output
             for part in output:
                 dist.send(part.contiguous(), group=group.handle, group_dst=(index + 1) % group.size)
         return None
 
-    def _forward(self, stage: int, batch: MicroBatch, weights: Tensor, carry: Carry, training: bool) -> Scores | Carry:
-        if training and self.kernels.fused_attention:
+    def _forward(self, stage: int, batch: MicroBatch, weights: Tensor, carry: Carry) -> Scores | Carry:
+        if self.kernels.fused_attention:
             # The fused kernel draws from torch's generator, so a replay on the same layout needs it reseeded.
-            torch.manual_seed(derive(self.seed, "fused", batch.indices.start, stage, self.mesh.tensor.rank))
-        inputs = to_inputs(batch, self.kernels, derive(self.seed, "dropout") if training else None)
+            reseed = torch.cuda.manual_seed if self.mesh.device.type == "cuda" else torch.default_generator.manual_seed
+            reseed(derive(self.seed, "fused", batch.indices.start, stage, self.mesh.tensor.rank))
+        inputs = to_inputs(batch, self.kernels, derive(self.seed, "dropout"))
         return self.stages[stage](inputs, dict(zip(batch.counts, weights, strict=True)), carry)
 
     def _connect(self, stages: Sequence[Transformer]) -> "Pipeline":

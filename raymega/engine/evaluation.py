@@ -11,7 +11,7 @@ from raymega.data.batch import MicroBatch
 from raymega.data.sample import Dataset, Scorable
 from raymega.engine.engine import Engine, total_loss
 from raymega.engine.feed import prefetch
-from raymega.engine.messages import File, Link, Metrics, Tick, finite
+from raymega.engine.messages import File, Link, Metrics, Tick, finite, loss_name
 
 
 def evaluate(engine: Engine, dataset: Dataset, step: int, link: Link) -> None:
@@ -32,7 +32,7 @@ def evaluate(engine: Engine, dataset: Dataset, step: int, link: Link) -> None:
     if world.rank != 0:
         return
     record: dict[str, Any] = {"step": step, "valid_loss": finite(total_loss(losses) if losses else math.nan)}
-    record |= {f"valid_{term.replace('/', '_')}_loss": finite(loss) for term, loss in losses.items()}
+    record |= {f"valid_{loss_name(term)}": finite(loss) for term, loss in losses.items()}
     if isinstance(dataset, Scorable):
         merged = {index: prediction for part in parts for index, prediction in part.items()}
         scored = dataset.score([merged[index] for index in samples])

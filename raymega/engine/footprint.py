@@ -10,11 +10,9 @@ from raymega.config.schema import BertTask, Config, DenoisingTask, SquadTask, Ta
 from raymega.config.stages import cut_stages, num_units
 from raymega.convert.shapes import body_shapes, head_shapes
 from raymega.convert.source import OUTPUT, WORDS, Shape
+from raymega.model.sizes import CPU_CHUNK, GPU_CHUNK, QUERY_BLOCK, VOCAB_MULTIPLE
 
 _SPLIT = (".query.", ".key.", ".value.", ".gate.", ".up.", ".output.weight", ".down.weight", "relative_bias.")
-_VOCAB_MULTIPLE = 64
-_QUERY_BLOCK = 128  # of keyed attention
-_CPU_CHUNK, _GPU_CHUNK = 512, 8192  # tokens whose logits exist at once
 _KEPT_BY_MLP = {"relu": 1, "gelu": 2, "gelu_tanh": 2, "reglu": 3, "swiglu": 4, "geglu": 4}  # tensors of its width
 
 
@@ -85,7 +83,7 @@ class Footprint:
         if isinstance(self.config.task, SquadTask):
             return 0
         rows, hidden = samples * self.lengths.scored, self.model.hidden_size
-        chunk = rows / math.ceil(rows / (_GPU_CHUNK if self.gpu else _CPU_CHUNK))
+        chunk = rows / math.ceil(rows / (GPU_CHUNK if self.gpu else CPU_CHUNK))
         # A GPU takes the vocabulary in one tile, so the logits, their exponentials and a gradient are all whole.
         whole = chunk + hidden * (self.compute < self.master) + (chunk + hidden) * self.gpu
         return whole * self._counts[WORDS] / hidden * self.compute
@@ -141,7 +139,7 @@ class Footprint:
             mask = queries * keys * (model.positions == "relative" and not causal and not cross)
             return heads * (((2 if model.causal else 3) * queries + 2 * keys) * model.head_size + mask) * self.compute
         rows = 2 * (queries + keys) * self.master + queries * self.compute * (self.compute < self.master)
-        seen = min(keys, (keys + _QUERY_BLOCK) / 2) if causal else keys
+        seen = min(keys, (keys + QUERY_BLOCK) / 2) if causal else keys
         weights = queries * seen * (self.master + (model.attention_dropout > 0)) * (layout.recompute != "selective")
         return heads * (rows * model.head_size + weights)
 
@@ -152,7 +150,7 @@ def _local_counts(task: TaskConfig, model: Architecture, tensor: int) -> Counter
     counts, depths = Counter[str](), {"blocks": model.num_layers, "decoder_blocks": model.num_decoder_layers or 1}
     for name, shape in all_shapes(task, model).items():
         if name in (WORDS, OUTPUT, "head.bias"):
-            size = -(-shape[0] // (tensor * _VOCAB_MULTIPLE)) * _VOCAB_MULTIPLE * math.prod(shape[1:])
+            size = -(-shape[0] // (tensor * VOCAB_MULTIPLE)) * VOCAB_MULTIPLE * math.prod(shape[1:])
         else:
             size = math.prod(shape) // (tensor if any(part in name for part in _SPLIT) else 1)
         first = name.partition(".")[0]

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from raymega.config.architecture import Architecture, fill_model
 from raymega.config.batches import batch_size, samples_within, steps_within
-from raymega.config.check import check
+from raymega.config.check import check, idle_settings
 from raymega.config.locate import among_runs, run_folder
 from raymega.config.schema import Config
 from raymega.convert.start import FirstWeights, plan_start
@@ -17,7 +17,7 @@ from raymega.engine.progress import Progress
 from raymega.errors import ConfigError
 from raymega.optim.schedule import learning_rate
 from raymega.storage import place
-from raymega.tasks.task import Task, task_of
+from raymega.tasks.task import Task, bind_task
 
 DEFAULT_STEPS = 200
 
@@ -64,7 +64,7 @@ def plan_job(config: Config, task: Task | None = None) -> Job:
     """Raise `UserError` for anything that can be known to be wrong before a worker starts."""
     check(config)
     config = _anchor_paths(config)
-    task = task or task_of(config)
+    config, task = bind_task(config, task)
     config, data, first_weights = plan_start(config, task.load)
     config = replace(config, model=fill_model(config))
     train = config.train
@@ -80,6 +80,7 @@ def plan_job(config: Config, task: Task | None = None) -> Job:
         )
     if not limits:
         config = replace(config, train=replace(train, steps=DEFAULT_STEPS))
+    data = replace(data, notes=(*data.notes, *idle_settings(config)))
     model = Architecture.of(config, data.vocab_size)
     return Job(config, task, model, data, min(limits, default=DEFAULT_STEPS), first_weights)
 

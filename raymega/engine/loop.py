@@ -16,8 +16,8 @@ from raymega.engine.evaluation import evaluate
 from raymega.engine.feed import Feed, StepData, prefetch
 from raymega.engine.guard import Guard, Verdict
 from raymega.engine.job import Job
-from raymega.engine.kernels import peak_memory_bytes, peak_tflops
-from raymega.engine.messages import Ended, Event, Link, Loaded, Message, Metrics, Start, Tick, finite
+from raymega.engine.messages import Busy, Ended, Event, Link, Loaded, Message, Metrics, Start, Tick, finite, loss_name
+from raymega.engine.process import peak_memory_bytes, peak_tflops
 from raymega.engine.profiler import Profiler
 from raymega.engine.saver import Saver
 from raymega.engine.stragglers import Stragglers
@@ -130,7 +130,7 @@ class Loop:
             "tflops": tflops,
             **({"mfu": tflops / self._peak_tflops} if self._peak_tflops else {}),
             "peak_memory_bytes": peak_memory_bytes(self.engine.mesh.device),
-            **{f"{term.replace('/', '_')}_loss": finite(loss) for term, loss in measured.losses.items()},
+            **{loss_name(term): finite(loss) for term, loss in measured.losses.items()},
         }
 
     def _remark(self, verdict: Verdict, item: StepData, busy: list[float]) -> None:
@@ -146,9 +146,11 @@ class Loop:
 
     def _evaluate(self) -> None:
         if self.job.data.valid is not None:
+            self._tell(Busy("Evaluating."))
             evaluate(self.engine, self.job.data.valid, self.progress.step, self.link)
 
     def _save(self, last: bool) -> None:
+        self._tell(Busy("Saving a checkpoint."))
         self.saver.save(self.engine.state(), self.progress, background=self.job.config.run.async_save and not last)
         self._saved_at = time.monotonic()
 

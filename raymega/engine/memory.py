@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from raymega.engine.footprint import Footprint, Stage
-from raymega.engine.job import Job
 
 if TYPE_CHECKING:
-    from raymega.parallel.mesh import Mesh
+    pass
 
 USABLE = 0.9  # of a device's memory; the rest is left for this model's errors
 _CPU_TOKENS, _GPU_TOKENS = 2048, 16384  # larger micro-batches run no faster
@@ -53,19 +52,6 @@ class Split:
         most = -(-batch // replicas)
         count = -(-most // micro_batch)
         return cls(replicas, count, -(-most // count))
-
-
-def choose_micro_batch(job: Job, mesh: "Mesh") -> int:
-    """This reads the size of the hardware, never what is free, so that a restart chooses the same."""
-    if (given := job.config.layout.micro_batch) != "auto":
-        return given
-    if gpu := mesh.device.type == "cuda":
-        import torch
-
-        capacity = torch.cuda.get_device_properties(mesh.device).total_memory
-    else:
-        capacity = cpu_capacity(mesh.world.size)
-    return fit_micro_batch(Footprint(job.config, job.model, gpu), mesh.data.size, capacity)
 
 
 def fit_micro_batch(footprint: Footprint, replicas: int, capacity: int) -> int:

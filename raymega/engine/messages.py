@@ -67,6 +67,13 @@ class File:
 
 
 @dataclass(frozen=True)
+class Busy:
+    """Why no step comes for now."""
+
+    activity: str
+
+
+@dataclass(frozen=True)
 class Tick:
     """A sign of progress."""
 
@@ -81,11 +88,16 @@ class Ended:
     leave_out: tuple[int, int] = (0, 0)  # for a rollback
 
 
-Message = Loaded | Metrics | Event | Part | File | Tick
+Message = Loaded | Metrics | Event | Part | File | Busy | Tick
 
 
 def finite(value: float) -> float | None:
     return value if math.isfinite(value) else None  # JSON has no NaN
+
+
+def loss_name(term: str) -> str:
+    """Return the key of a loss term in metrics.jsonl."""
+    return f"{term.replace('/', '_')}_loss"
 
 
 class Link(Protocol):

@@ -16,8 +16,7 @@ from safetensors.numpy import save_file
 from raymega.checkpoint.manifest import read_manifest
 from raymega.config.architecture import Architecture
 from raymega.config.load import load_config
-from raymega.convert.locate import anchored
-from raymega.convert.runs import newest_checkpoint, open_checkpoint
+from raymega.convert.runs import find_checkpoint, open_checkpoint
 from raymega.convert.source import WORDS
 from raymega.data.tokenizer import load_tokenizer
 from raymega.errors import CheckpointError, UserError
@@ -38,9 +37,7 @@ class Exported:
 
 def export(run: str | os.PathLike[str], out: str | os.PathLike[str]) -> Exported:
     """Write a checkpoint, or a run's newest, as a Hugging Face model in the new or empty folder `out`."""
-    checkpoint = newest_checkpoint(place(anchored(os.fspath(run))))
-    if checkpoint is None:
-        raise CheckpointError(f"{run} holds no checkpoint; give a run folder, or one of its checkpoints/step-* folders")
+    checkpoint = find_checkpoint(run)
     manifest, source, final = read_manifest(checkpoint), open_checkpoint(checkpoint), _vacant(out)
     config = load_config(manifest.config)
     model = Architecture.of(config, source.num_rows)
@@ -48,7 +45,7 @@ def export(run: str | os.PathLike[str], out: str | os.PathLike[str]) -> Exported
     if source.tokenizer is None and source.tokenizer_fingerprint is not None:
         raise CheckpointError(f"{checkpoint} is not beside its run's tokenizer folder; copy the whole run folder")
     if importlib.util.find_spec("transformers") is None:
-        raise UserError("an export checks itself against transformers; install it with `pip install 'raymega[export]'`")
+        raise UserError("an export checks itself against transformers; install it with `pip install transformers`")
     tokenizer = load_tokenizer(source.tokenizer) if source.tokenizer else None
 
     import torch

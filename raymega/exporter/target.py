@@ -38,6 +38,8 @@ class Target:
 
 
 def choose_target(task: TaskConfig, model: Architecture) -> Target:
+    if task.kind == "custom":
+        raise CheckpointError("transformers has no class for a head of your own; use raymega.toolkit.read_weights")
     reasons = []
     for model_type in _CANDIDATES.get(task.kind, ("t5",)):
         target = Target(model_type, _CLASSES[model_type] + _head_suffix(task))

@@ -4,8 +4,8 @@ import json
 import re
 from typing import Any
 
+from raymega.display import format_bytes
 from raymega.errors import UserError
-from raymega.text import format_bytes
 
 MAX_LOOSE_BYTES = 2**16  # json5 is pure Python, and hundreds of times slower than json
 MAX_DEPTH = 32

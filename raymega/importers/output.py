@@ -12,9 +12,9 @@ import yaml
 from raymega.config.check import UNFILLED
 from raymega.config.decode import encode, flatten
 from raymega.config.schema import Config
+from raymega.display import printable
 from raymega.errors import UserError
 from raymega.importers.draft import Draft
-from raymega.importers.report import printable
 from raymega.importers.sidefiles import MAX_BYTES
 
 _ALWAYS = {

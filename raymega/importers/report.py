@@ -3,18 +3,14 @@
 from dataclasses import asdict
 from typing import Any
 
+from raymega.config.check import unfilled
 from raymega.config.decode import encode
 from raymega.config.schema import Config
+from raymega.display import printable
 from raymega.importers.draft import Draft, Entry, Fate
-from raymega.importers.review import unfilled_keys
 
 _ORDER: tuple[Fate, ...] = ("mapped", "not needed", "assumed", "not understood", "unknown", "unsupported")
 _DOUBTFUL = _ORDER[3:]
-
-
-def printable(text: str) -> str:
-    """Spell out control characters, so that a file's text can neither end a comment nor steer a terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def report(draft: Draft, config: Config, origin: str, out: str) -> str:
@@ -27,7 +23,7 @@ def report(draft: Draft, config: Config, origin: str, out: str) -> str:
     if draft.findings:
         lines += ["", "Review", *(f"  - {finding}" for finding in draft.findings)]
     lines += ["", f"Wrote {out}."]
-    if keys := unfilled_keys(config):
+    if keys := list(unfilled(config)):
         lines.append(f"Fill in {', '.join(keys)}.")
     if config.unsupported:
         lines.append("To train without what is unsupported, delete `unsupported` from the config.")
@@ -45,7 +41,7 @@ def report_data(draft: Draft, config: Config, origin: str, out: str) -> dict[str
         "dialect": draft.dialect,
         "out": out,
         "findings": draft.findings,
-        "fill_in": unfilled_keys(config),
+        "fill_in": list(unfilled(config)),
         "settings": [asdict(entry) for entry in draft.entries],
         "config": encode(config),
     }

@@ -1,9 +1,7 @@
 """What would surprise a script's owner, in any dialect."""
 
-from dataclasses import replace
-
 from raymega.config.batches import samples_within
-from raymega.config.check import UNFILLED, check
+from raymega.config.check import check, unfilled
 from raymega.config.decode import encode, flatten
 from raymega.config.load import load_config
 from raymega.config.schema import Config
@@ -36,12 +34,6 @@ def review(config: Config) -> list[str]:
     return [*_length(config), *(_ranks(config) or _refusal(config))]
 
 
-def unfilled_keys(config: Config) -> list[str]:
-    values = flatten(encode(replace(config, unsupported=())))
-    listed = {key: value if isinstance(value, list) else [value] for key, value in values.items()}
-    return [key for key, items in listed.items() if any(str(item).startswith(UNFILLED) for item in items)]
-
-
 def _length(config: Config) -> list[str]:
     train, optim = config.train, config.optim
     if train.steps == 0:
@@ -68,7 +60,7 @@ def _length(config: Config) -> list[str]:
 
 def _ranks(config: Config) -> list[str]:
     layout, workers = config.layout, config.cluster.workers
-    needed = layout.tensor * layout.pipeline
+    needed = layout.replica_size
     if not isinstance(workers, int) or workers % needed == 0:
         return []
     return [
@@ -80,7 +72,7 @@ def _ranks(config: Config) -> list[str]:
 def _refusal(config: Config) -> list[str]:
     """Ask `train`'s own check about all that the report does not already say."""
     values = flatten(encode(config))
-    filled = {key: ["x"] * len(values[key]) if isinstance(values[key], list) else "x" for key in unfilled_keys(config)}
+    filled = {key: ["x"] * len(values[key]) if isinstance(values[key], list) else "x" for key in unfilled(config)}
     try:
         check(load_config(config, {**filled, "unsupported": [], "train.steps": config.train.steps or 1}))
     except ConfigError as error:

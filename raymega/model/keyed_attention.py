@@ -13,8 +13,7 @@ from torch import Tensor
 
 from raymega.keys import Draws, fold
 from raymega.model.dropout import draw_keep, gain_of
-
-BLOCK = 128  # part of the masks' definition: changing it changes every run
+from raymega.model.sizes import QUERY_BLOCK
 
 
 @dataclass(frozen=True)
@@ -55,8 +54,8 @@ def keyed_attention(
 def _blocks(pattern: Pattern) -> Iterator[_Block]:
     spans = zip(pairwise(pattern.query_offsets), pairwise(pattern.key_offsets), strict=True)
     for sample, ((first, last), (key_first, key_last)) in enumerate(spans):
-        for start in range(first, last, BLOCK):
-            stop = min(start + BLOCK, last)
+        for start in range(first, last, QUERY_BLOCK):
+            stop = min(start + QUERY_BLOCK, last)
             key = fold(pattern.dropout_keys[sample], start - first) if pattern.dropout_keys else None
             key_stop = stop if pattern.causal else key_last
             in_sample = (slice(None), slice(start - first, stop - first), slice(key_stop - key_first))
@@ -69,7 +68,7 @@ class _Scorer:
     def __init__(self, q: Tensor, k: Tensor, bias: Tensor | None, pattern: Pattern) -> None:
         self.q, self.k, self.bias, self.pattern = q, k, bias, pattern  # q and k are [heads, rows, head_size]
         self.draws = Draws()
-        self.future = q.new_full((BLOCK, BLOCK), -torch.inf).triu_(1) if pattern.causal else None
+        self.future = q.new_full((QUERY_BLOCK, QUERY_BLOCK), -torch.inf).triu_(1) if pattern.causal else None
 
     def __call__(self, block: _Block) -> tuple[Tensor, Tensor | None]:
         pattern = self.pattern

@@ -8,11 +8,10 @@ from torch import Tensor
 
 from raymega.config.architecture import Architecture
 from raymega.model.products import linear
+from raymega.model.sizes import VOCAB_MULTIPLE
 from raymega.parallel.collectives import leave
 from raymega.parallel.mesh import Group
 from raymega.parallel.spec import Layer, ParamSpec
-
-VOCAB_MULTIPLE = 64  # rows on each rank; GPUs multiply unaligned matrices slowly
 
 
 class Linear(Layer):

@@ -13,10 +13,7 @@ from raymega.data.batch import split_evenly
 from raymega.model.inputs import Kernels
 from raymega.model.layers import Vocabulary, add_rows, gradient_of
 from raymega.model.products import add_outer_sum, product
-
-# Tokens in a chunk, and vocabulary rows in a tile. On a CPU a tile of logits should stay in the cache.
-_CPU_CHUNK, _CPU_TILE = 512, 1024
-_GPU_CHUNK = 8192
+from raymega.model.sizes import CPU_CHUNK, CPU_TILE, GPU_CHUNK
 
 
 def token_losses(
@@ -65,7 +62,7 @@ class _Softmax:
         self.matrix = vocabulary.weight.detach().to(kernels.dtype)
         self.bias = None if bias is None else bias.detach().to(kernels.dtype)
         on_cpu = kernels.device.type == "cpu" and not kernels.gpu_chunks
-        self.chunk_size, self.tile_size = (_CPU_CHUNK, _CPU_TILE) if on_cpu else (_GPU_CHUNK, len(self.matrix))
+        self.chunk_size, self.tile_size = (CPU_CHUNK, CPU_TILE) if on_cpu else (GPU_CHUNK, len(self.matrix))
         self.exponentiate = _compiled_exponentiate() if kernels.compiled and not on_cpu else _exponentiate
 
     def chunk(self, x: Tensor, labels: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor | None]:

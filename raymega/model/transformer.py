@@ -63,8 +63,8 @@ class Embeddings(nn.Module):
         x = self.words(ids)
         if self.positions is not None:
             x = x + self.positions(self.tensor.part(rows.positions))
-        if self.types is not None and types is not None:
-            x = x + self.types(self.tensor.part(types))
+        if self.types is not None:
+            x = x + self.types(self.tensor.part(ids.new_zeros(ids.shape) if types is None else types))
         x = x.to(self.dtype)
         return dropout(x if self.norm is None else self.norm(x), self.rate, rows.noise, derive("embeddings"))
 

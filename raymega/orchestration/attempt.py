@@ -20,7 +20,8 @@ _STACK_SECONDS = 3.0
 _MAX_GPU_THREADS = 4
 # Frames in which a rank merely waits for the others.
 _WAITING = re.compile(
-    r"torch/(distributed|autograd|cuda)/|raymega/parallel/exchange\.py|raymega/engine/engine\.py.* in (backward|evaluate)"
+    r"torch/(distributed|autograd|cuda)/|raymega/parallel/exchange\.py"
+    r"|raymega/engine/engine\.py.* in (backward|evaluate)"
 )
 
 

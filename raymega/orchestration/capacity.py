@@ -24,7 +24,7 @@ class Capacity:
         self._embedded, self._requester, self._requested_at = embedded, f"raymega-{uuid.uuid4().hex}", -_REQUEST_SECONDS
         self._coordinator: Any = None
         self._suspects: dict[str, ray.ObjectRef] = {}
-        self.doomed: set[str] = set()  # nodes that the cloud has given notice on
+        self.doomed: dict[str, str] = {}  # the cloud's notice, for each node that has one
         self._growth: Growth = "none" if embedded else find_growth()
         self._fixed_size = isinstance(config.cluster.workers, int)
         num_gpus = int(ray.cluster_resources().get("GPU", 0))
@@ -62,15 +62,15 @@ class Capacity:
         answered, _ = ray.wait(list(self._suspects.values()), num_returns=len(self._suspects), timeout=0)
         self._suspects = {node: ask for node, ask in self._suspects.items() if not (ask in answered and _is_true(ask))}
         alive = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
-        free = available_resources_per_node()
+        free, leaving = available_resources_per_node(), self.leaving()
         return {
             node: min(self._slots(total), self._slots(free.get(node, {})) + held.get(node, 0))
             for node, total in alive.items()
-            if node not in self._suspects and node not in self.leaving()
+            if node not in self._suspects and node not in leaving
         }
 
     def leaving(self) -> set[str]:
-        return self.doomed | state.get_draining_nodes().keys()
+        return self.doomed.keys() | state.get_draining_nodes().keys()
 
     def suspect(self, node: str) -> None:
         """Count nothing on a node until it answers. Ray takes many seconds to declare one dead."""

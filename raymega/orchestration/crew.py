@@ -87,7 +87,7 @@ class Crew:
             elif isinstance(body, orders.Exited):
                 self.busy.discard(sender)
             elif isinstance(body, orders.Notice):
-                self.capacity.doomed.add(self.hosts[sender].node)
+                self.capacity.doomed[self.hosts[sender].node] = body.reason
         if time.monotonic() - self._counted_at > 1:
             self._counted_at = time.monotonic()
             self.capacity.request()

@@ -8,27 +8,33 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from raymega.checkpoint.manifest import read_manifest
+from raymega.checkpoint.store import run_of
 from raymega.config.load import Overrides, load_config, parse_overrides
+from raymega.convert.runs import find_checkpoint
+from raymega.data.sample import Scorable
 from raymega.engine.job import plan_job
 from raymega.errors import ConfigError
 from raymega.orchestration.train import launch, under_torchrun
-from raymega.run.resume import find_checkpoint
 from raymega.storage import Place, place
 from raymega.tasks.task import Task
-
-_OWN = ("step", "time", "eval_seconds")
+from raymega.tracking.reporter import scores
 
 
 def evaluate(
-    run: str, overrides: Overrides = (), *, split: Literal["valid", "test"] = "valid", task: Task | None = None
+    run: str | os.PathLike[str],
+    overrides: Overrides = (),
+    *,
+    split: Literal["valid", "test"] = "valid",
+    task: Task | None = None,
 ) -> dict[str, float | None]:
     """Return the metrics of a checkpoint, or of a run's newest, on one worker unless `overrides` say otherwise.
 
     Files such as predictions.json go to `eval/step-N-SPLIT` in the run folder, or to `run.dir` if that is overridden.
     """
-    checkpoint, given = find_checkpoint(run, "RUN"), parse_overrides(overrides)
+    checkpoint, given = find_checkpoint(run), parse_overrides(overrides)
     manifest = read_manifest(checkpoint)
-    out = place(given.pop("run.dir", str(checkpoint.parent.parent / "eval" / f"{checkpoint.name}-{split}")))
+    home = run_of(checkpoint) or checkpoint.parent
+    out = place(given.pop("run.dir", str(home / "eval" / f"{checkpoint.name}-{split}")))
     # Where the workers can see it. Under torchrun, every rank must arrive at the same name.
     scratch = out / f".scratch-{'torchrun' if under_torchrun() else uuid.uuid4().hex[:8]}"
     keeper = not under_torchrun() or os.environ["RANK"] == "0"
@@ -41,12 +47,15 @@ def evaluate(
         "sweep": {},
     }
     if other := given.get("data.eval_paths"):
-        # That is then what is scored, and the training data need not be at hand.
-        split, fresh = "valid", fresh | {"data.paths": other, "data.weights": None}
+        if split == "test":
+            raise ConfigError("data.eval_paths is scored whole, in place of a split; leave out --split test")
+        fresh |= {"data.paths": other, "data.weights": None}  # the training data need not be at hand
     config = load_config(load_config(manifest.config, fresh), given)
     if config.cluster.workers == "auto" and not under_torchrun():
-        config = load_config(config, {"cluster.workers": config.layout.tensor * config.layout.pipeline})
+        config = load_config(config, {"cluster.workers": config.layout.replica_size})
     job = plan_job(config, task)
+    if isinstance(job.data.valid, Scorable) and "run.eval_samples" in given:
+        raise ConfigError("run.eval_samples has no effect on this task, which scores every sample; remove it")
     if (dataset := job.data.valid if split == "valid" else job.data.test) is None:
         raise ConfigError(f"the run has no {split} data; give some with data.eval_paths=PATH")
     try:
@@ -59,7 +68,7 @@ def evaluate(
             if keeper:
                 _delete(scratch)
                 out.delete()  # if it is empty
-    metrics = {key.removeprefix("valid_"): value for key, value in summary.metrics.items() if key not in _OWN}
+    metrics = {key.removeprefix("valid_"): value for key, value in scores(summary.metrics).items()}
     if (loss := metrics.get("lm_loss")) is not None:
         metrics["perplexity"] = math.exp(min(loss, 700))
     return {"step": manifest.step, **metrics}

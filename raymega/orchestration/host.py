@@ -12,6 +12,7 @@ from typing import Any
 import ray
 import ray.train
 
+from raymega.cores import available_cores
 from raymega.engine.feed import prefetch
 from raymega.engine.job import Job
 from raymega.engine.messages import Event, Metrics, Start, Tick
@@ -20,7 +21,6 @@ from raymega.orchestration import orders
 from raymega.orchestration.mailbox import DRIVER, Letter, Mailbox
 from raymega.orchestration.notices import await_notice
 from raymega.orchestration.nursery import Child, Nursery
-from raymega.orchestration.session import available_cores
 from raymega.orchestration.stream import windows
 from raymega.run.folder import INFO
 from raymega.storage import place

@@ -8,6 +8,7 @@ from itertools import chain, islice
 
 import pyarrow as pa
 
+from raymega.cores import available_cores
 from raymega.orchestration.session import cluster_address, ray_session
 from raymega.prepare.encode import Encoded, Encoder
 from raymega.prepare.pipeline import MOST_THREADS, map_in_process
@@ -25,7 +26,7 @@ def map_on_ray(
     """The pipeline's ordered map, on `workers` CPUs. With None it takes them all, and skips Ray if that is quicker."""
     batches = iter(batches)
     first = list(islice(batches, _SMALL_INPUT_BATCHES))
-    threads_suffice = not cluster_address() and (os.cpu_count() or 1) <= MOST_THREADS
+    threads_suffice = not cluster_address() and available_cores() <= MOST_THREADS
     if workers is None and (threads_suffice or len(first) < _SMALL_INPUT_BATCHES):
         yield from map_in_process(encoder, chain(first, batches))
         return

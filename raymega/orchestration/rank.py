@@ -22,9 +22,9 @@ from raymega.data.batch import Share
 from raymega.data.sample import Dataset
 from raymega.engine.feed import StepData
 from raymega.engine.job import Job
-from raymega.engine.kernels import tune_process
 from raymega.engine.loop import Loop
 from raymega.engine.messages import Ended, Tick
+from raymega.engine.process import tune_process
 from raymega.engine.trouble import explain, is_secondary
 from raymega.orchestration.orders import Failed, Hungry, Launch, Listening
 from raymega.parallel.mesh import Mesh

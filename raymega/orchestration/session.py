@@ -6,7 +6,6 @@ import signal
 import socket
 import sys
 import threading
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -18,15 +17,16 @@ from urllib.parse import urlsplit
 import psutil
 
 import raymega
+from raymega.cores import available_cores
 from raymega.errors import UserError
-from raymega.orchestration.private import private_ray, ray_environment
+from raymega.orchestration.private import private_ray
+from raymega.orchestration.quiet import quiet_ray
 
 _EMBEDDED_LABEL = "raymega-embedded"
 _OBJECT_STORE_BYTES = 2**30
 _CONNECT_SECONDS = 5.0
 _HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _HTTP2_SETTINGS_FRAME = b"\x04"
-_QUIET_SETTINGS = {"RAY_DATA_DISABLE_PROGRESS_BARS": "1", "RAY_TRAIN_ENABLE_PRINT_PATCH": "0"}
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def ray_session(min_cpus: int = 1) -> Iterator[Session]:
     except that a SIGTERM with no handler raises `SystemExit`.
     """
     with ExitStack() as stack:
-        stack.enter_context(_quiet())
+        stack.enter_context(quiet_ray())
         import ray
 
         if not ray.is_initialized():
@@ -55,14 +55,6 @@ def cluster_address() -> str | None:
     """Return where the cluster to join is, if one is named. `ray job submit` names its own."""
     address = os.environ.get("RAY_ADDRESS", "")
     return None if address in ("", "local") else address
-
-
-def available_cores() -> int:
-    """Count the cores that this process may use, under its affinity mask and its container's quota."""
-    from ray._private.utils import get_num_cpus
-
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(allowed, int(get_num_cpus(override_docker_cpu_warning=True))))
 
 
 @contextmanager
@@ -170,26 +162,3 @@ def _exit_on_sigterm() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Keep Ray's logs, warnings and progress bars off the terminal. Its log files are written as usual."""
-    with ExitStack() as stack:
-        stack.enter_context(ray_environment(_QUIET_SETTINGS))
-        from ray._private import log, worker
-        from ray.util.annotations import RayDeprecationWarning
-
-        stack.enter_context(warnings.catch_warnings())
-        warnings.filterwarnings("ignore", module=r"ray(\.|$)")
-        warnings.filterwarnings("ignore", category=RayDeprecationWarning)
-        logger = logging.getLogger("ray")
-        stack.callback(logger.setLevel, logger.level)
-        logger.setLevel(logging.CRITICAL)
-        # Ray Data and Ray Train set their own levels, at times of their choosing, but share this handler class.
-        stack.enter_context(patch.object(log.PlainRayHandler, "emit", lambda handler, record: None))
-        # Notices of dead workers and nodes are printed even with log_to_driver off.
-        stack.enter_context(patch.object(worker, "print_to_stdstream", lambda *args, **kwargs: None))
-        if data := sys.modules.get("ray.data"):  # too late for the variable
-            stack.enter_context(patch.object(data.DataContext.get_current(), "enable_progress_bars", False))
-        yield

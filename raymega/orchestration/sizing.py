@@ -6,6 +6,12 @@ from dataclasses import dataclass
 from raymega.config.schema import Config
 
 
+def most_cpus(config: Config) -> int:
+    """Return the CPUs that a run takes at its largest."""
+    threads = config.cluster.threads_per_worker
+    return Sizing.of(config).maximum * (1 if threads == "auto" else threads)
+
+
 @dataclass(frozen=True)
 class Sizing:
     minimum: int
@@ -16,7 +22,7 @@ class Sizing:
     @classmethod
     def of(cls, config: Config, num_gpus: int = 0) -> "Sizing":
         """`num_gpus` is what `cluster.workers: auto` may take."""
-        workers, replica = config.cluster.workers, config.layout.tensor * config.layout.pipeline
+        workers, replica = config.cluster.workers, config.layout.replica_size
         if workers == "auto":
             workers = (replica, max(replica, num_gpus))
         low, high = (workers, workers) if isinstance(workers, int) else workers

@@ -101,7 +101,9 @@ class Supervisor:
             self._surveyed_at, crew = time.monotonic(), attempt.crew
             leaving = self.capacity.leaving()
             if going := {crew.hosts[name].address for name in attempt.members if crew.hosts[name].node in leaving}:
-                self._pause("drain", f"A node is being taken away ({', '.join(sorted(going))}); saving to leave it.")
+                notices = {notice for node, notice in self.capacity.doomed.items() if node in crew.plan}
+                details = ", ".join([*sorted(going), *notices])
+                self._pause("drain", f"A node is being taken away ({details}); saving to leave it.")
             elif attempt.loaded and (size := self._room_to_grow(attempt)):
                 self._pause("grow", f"There is room for {size} workers; saving to grow.")
         return bool(self._reason)

@@ -11,44 +11,49 @@ from raymega.config.locate import run_folder
 from raymega.config.recipe import recipe
 from raymega.config.schema import Config
 from raymega.engine.job import Job, plan_job
+from raymega.engine.messages import loss_name
 from raymega.errors import ConfigError, Interrupted, TrainingError, UserError
 from raymega.orchestration.admission import refuse_vanishing
+from raymega.orchestration.opening import Parent
 from raymega.orchestration.signals import StopRequest, stop_on_signals
-from raymega.orchestration.sizing import Sizing
+from raymega.orchestration.sizing import most_cpus
+from raymega.run.folder import CONFIG
 from raymega.run.lock import RunLock
-from raymega.run.run import Parent
 from raymega.search import results
 from raymega.search.ledger import Ledger, Trial
 from raymega.search.results import SweepResult
 from raymega.search.rungs import Ladder
 from raymega.search.space import Space
 from raymega.storage import place
+from raymega.tasks.task import Task
 from raymega.tracking.mlflow import MlflowReporter, tracking_uri
 from raymega.tracking.reporter import Record, Status
 
 
-def sweep(config: ConfigSource, overrides: Overrides = ()) -> SweepResult:
+def sweep(config: ConfigSource, overrides: Overrides = (), *, task: Task | None = None) -> SweepResult:
     """Run the trials of `config.sweep` in `run.dir`, or continue them, and write `best.yaml` there."""
     loaded = load_config(config, overrides)
     refuse_vanishing(str(run_folder(loaded)), "run.dir")
-    space, job = Space(loaded), plan_job(loaded)
+    space, job = Space(loaded), plan_job(loaded, task)
     if job.data.valid is None:
         raise ConfigError("a sweep ranks by validation; raise the second share of data.split, or set data.eval_paths")
     metric, terms = loaded.sweep.metric, job.data.valid.samples([0])[0].counts
-    losses = ["valid_loss", *(f"valid_{term.replace('/', '_')}_loss" for term in terms)]
-    if metric not in losses + ["exact_match", "f1"] * (loaded.task.kind == "squad"):
+    losses = ["valid_loss", *(f"valid_{loss_name(term)}" for term in terms)]
+    if loaded.task.kind != "custom" and metric not in losses + ["exact_match", "f1"] * (loaded.task.kind == "squad"):
         raise ConfigError(f"sweep.metric={metric} is not something that this task reports; use {' or '.join(losses)}")
     if loaded.run.stop_at_step or loaded.run.stop_after_minutes:
         raise ConfigError("run.stop_at_step and run.stop_after_minutes would leave trials unfinished; remove them")
     # Sizes that follow from a swept key must follow it in each trial, so the model stays as it was written.
-    driver = _Driver(replace(job.config, model=replace(loaded.model, init_from=job.config.model.init_from)), job, space)
+    config = replace(job.config, model=replace(loaded.model, init_from=job.config.model.init_from))
+    driver = _Driver(config, task, job, space)
     with contextlib.ExitStack() as stack:
         stack.callback(RunLock(driver.ledger.dir).release)
         return driver.run(stack.enter_context(stop_on_signals()))
 
 
 class _Driver:
-    def __init__(self, config: Config, job: Job, space: Space) -> None:
+    def __init__(self, config: Config, task: Task | None, job: Job, space: Space) -> None:
+        self.task = task
         self.config, self.space, self.ladder = config, space, Ladder.of(config, job.steps, space)
         self.ledger = Ledger(place(config.run.dir), config.sweep.metric)
         search = {f"sweep.{key}": value for key, value in encode(config.sweep).items()}
@@ -92,8 +97,8 @@ class _Driver:
     def _run_trials(self, done: int, stop: StopRequest) -> None:
         from raymega.orchestration.session import ray_session
 
-        largest = max(self._extremes(), key=_cpus)
-        with ray_session(min_cpus=_cpus(largest)) as session:
+        largest = max(self._extremes(), key=most_cpus)
+        with ray_session(min_cpus=most_cpus(largest)) as session:
             from raymega.orchestration.capacity import Capacity
             from raymega.orchestration.tune import Sweep, run_trials
 
@@ -109,7 +114,11 @@ class _Driver:
                 + (f"They are compared at {rungs} samples." if rungs else "None will be stopped early.")
             )
             run_trials(
-                Sweep(self.config, self.ledger, self.ladder, self.parent), self._next, self._ended, concurrency, stop
+                Sweep(self.config, self.task, self.ledger, self.ladder, self.parent),
+                self._next,
+                self._ended,
+                concurrency,
+                stop,
             )
 
     def _extremes(self) -> list[Config]:
@@ -150,6 +159,10 @@ class _Driver:
         if best.status != "finished":
             mistake = all(trial.status in ("invalid", "diverged") for trial in trials)
             raise (ConfigError if mistake else TrainingError)(f"no trial finished; {best.name}: {best.note}")
+        if best.score is None:
+            raise ConfigError(
+                f"the trials report no sweep.metric={metric}; see {best.name}'s metrics.jsonl for the names"
+            )
         files = {"results.csv": results.as_csv(table), "sweep.png": results.plot(trials, axes, metric)}
         files["best.yaml"] = self._best_yaml(best)
         result = SweepResult(str(folder), best, str(folder / "best.yaml"), trials, results.edge_warnings(best, axes))
@@ -167,16 +180,11 @@ class _Driver:
 
     def _best_yaml(self, best: Trial) -> bytes:
         """The trial's own config, in a new run folder."""
-        stored = (self.ledger.run_dir(best) / "config.yaml").read().decode()
+        stored = (self.ledger.run_dir(best) / CONFIG).read().decode()
         config = load_config(parse_yaml(stored, best.name)[0], {"run.dir": str(self.ledger.dir / "best")})
         return (
             f"# The best of the sweep: {best.name}, {self.ledger.metric} {best.score}\n{dump_config(config)}".encode()
         )
-
-
-def _cpus(config: Config) -> int:
-    threads = config.cluster.threads_per_worker
-    return Sizing.of(config).maximum * (1 if threads == "auto" else threads)
 
 
 def _say(message: str) -> None:

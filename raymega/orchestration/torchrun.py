@@ -13,17 +13,19 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from raymega.config.schema import ClusterConfig
 from raymega.engine.feed import local_feed
 from raymega.engine.job import Job
-from raymega.engine.kernels import tune_process
 from raymega.engine.loop import Loop
 from raymega.engine.messages import Ended, Message, Start, Tick
+from raymega.engine.process import tune_process
 from raymega.engine.trouble import explain
 from raymega.errors import ConfigError, RaymegaError
+from raymega.orchestration.opening import open_run
 from raymega.orchestration.signals import StopRequest, stop_on_signals
 from raymega.parallel.mesh import Mesh
 from raymega.run.folder import INFO
-from raymega.run.run import Run, Summary, open_run
+from raymega.run.run import Run, Summary
 from raymega.storage import place
 from raymega.tracking.reporter import Reporter
 
@@ -120,12 +122,15 @@ def _attempt(job: Job, start: Start, mesh: Mesh, link: _StoreLink, run: Run | No
 @contextlib.contextmanager
 def _process_group(job: Job) -> Iterator[Mesh]:
     config, size = job.config, int(os.environ["WORLD_SIZE"])
-    workers, replica = config.cluster.workers, config.layout.tensor * config.layout.pipeline
+    workers, replica = config.cluster.workers, config.layout.replica_size
     if size % replica:
         raise ConfigError(f"torchrun started {size} ranks, which is no multiple of the {replica} that hold the model")
     low, high = (size, size) if workers == "auto" else (workers, workers) if isinstance(workers, int) else workers
     if not low <= size <= high and os.environ["RANK"] == "0":
         print(f"torchrun started {size} ranks, so cluster.workers={workers} does not apply.", flush=True)
+    for key in ("max_restarts", "grow_seconds", "silence_seconds"):
+        if getattr(config.cluster, key) != getattr(ClusterConfig, key) and os.environ["RANK"] == "0":
+            print(f"torchrun does the restarting, so cluster.{key} does not apply.", flush=True)
     if config.run.nsight and "NSYS_PROFILING_SESSION_ID" not in os.environ:
         raise ConfigError("with run.nsight under torchrun, start it as `nsys profile torchrun ...`")
     if config.cluster.preemption_notices != "none":

@@ -10,9 +10,10 @@ from raymega.config.locate import run_folder
 from raymega.engine.job import Job, plan_job
 from raymega.errors import UserError
 from raymega.orchestration.admission import refuse_vanishing
+from raymega.orchestration.opening import Parent, open_run
 from raymega.orchestration.signals import StopRequest, stop_on_signals
-from raymega.orchestration.sizing import Sizing
-from raymega.run.run import Parent, Run, Summary, open_run
+from raymega.orchestration.sizing import most_cpus
+from raymega.run.run import Run, Summary
 from raymega.tasks.task import Task
 from raymega.tracking.reporter import Reporter
 
@@ -41,7 +42,9 @@ def launch(job: Job, reporters: Sequence[Reporter] = (), quiet: bool = False) ->
         return train_under_torchrun(job, reporters, quiet)
     if importlib.util.find_spec("ray") is None:
         raise UserError("Ray is not installed; install it, or launch with `torchrun --standalone -m raymega train ...`")
-    if job.config.run.nsight and not os.environ.get("RAY_ADDRESS") and shutil.which("nsys") is None:
+    from raymega.orchestration.session import cluster_address
+
+    if job.config.run.nsight and not cluster_address() and shutil.which("nsys") is None:
         raise UserError("run.nsight needs `nsys` on the PATH; install Nsight Systems, or use run.profile alone")
     with stop_on_signals() as stop:
         return train_on_ray(job, stop, reporters, quiet)
@@ -64,8 +67,7 @@ def _supervise(run: Run, stop: StopRequest) -> None:
     from raymega.orchestration.session import ray_session
 
     config = run.job.config
-    threads = config.cluster.threads_per_worker
-    with ray_session(min_cpus=Sizing.of(config).maximum * (1 if threads == "auto" else threads)) as session:
+    with ray_session(min_cpus=most_cpus(config)) as session:
         from raymega.orchestration.capacity import Capacity
         from raymega.orchestration.supervisor import Supervisor
 

@@ -19,13 +19,14 @@ from ray.tune.search import Searcher
 from raymega.config.schema import Config
 from raymega.engine.job import plan_job
 from raymega.errors import Interrupted, RaymegaError, UserError
+from raymega.orchestration.opening import Parent
 from raymega.orchestration.private import ray_environment
 from raymega.orchestration.signals import StopRequest
 from raymega.orchestration.train import train_on_ray
-from raymega.run.run import Parent
 from raymega.search.ledger import Ledger, Trial
 from raymega.search.referee import Referee
 from raymega.search.rungs import Ladder
+from raymega.tasks.task import Task
 
 _SETTINGS = {
     "RAY_AIR_NEW_OUTPUT": "0",  # the new one prints a banner at any verbosity
@@ -38,6 +39,7 @@ _SETTINGS = {
 @dataclass(frozen=True)
 class Sweep:
     config: Config
+    task: Task | None
     ledger: Ledger
     ladder: Ladder
     parent: Parent | None
@@ -93,7 +95,7 @@ def _run_trial(sweep: Sweep, trial: Trial, flag: Path) -> Trial:
 
     threading.Thread(target=watch_flag, daemon=True).start()
     try:
-        job = plan_job(sweep.trial_config(trial))
+        job = plan_job(sweep.trial_config(trial), sweep.task)
         trial.planned_steps, rungs = job.steps, sweep.ladder.rung_steps(job.config.train.global_batch)
         referee = Referee(trial, sweep.ledger, rungs, sweep.config.sweep.reduction, lambda: stop.ask(signal.SIGTERM))
         summary = train_on_ray(job, stop, [referee], quiet=True, parent=sweep.parent)

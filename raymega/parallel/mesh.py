@@ -72,7 +72,7 @@ class Mesh:
         size = dist.get_world_size() if dist.is_initialized() else 1
         if size == 1:
             return cls(device)
-        num_replicas = size // (layout.tensor * layout.pipeline)
+        num_replicas = size // layout.replica_size
         shard_size = layout.replicas_per_copy(num_replicas)
         shape = (layout.pipeline, num_replicas // shard_size, shard_size, layout.tensor)
         grid = init_device_mesh(device.type, shape, mesh_dim_names=("pipeline", "copy", "shard", "tensor"))

@@ -38,7 +38,7 @@ class Cost:
 
 def cost_of(job: Job, layout: LayoutConfig, workers: int, device: Device, step_flops: float) -> Cost:
     footprint = Footprint(replace(job.config, layout=layout), job.model, device.gpu)
-    replicas, size = workers // (layout.tensor * layout.pipeline), layout.micro_batch
+    replicas, size = workers // layout.replica_size, layout.micro_batch
     size = fit_micro_batch(footprint, replicas, device.memory_bytes) if size == "auto" else size
     split = Split.of(job.config.train.global_batch, replicas, size)
     memory = peak_memory(footprint, split)

@@ -23,6 +23,8 @@ from raymega.parallel.pipeline import choose_schedule
 from raymega.planner.calls import Call, Recorder, check_agreement
 from raymega.planner.hollow import Hollow
 
+_GPU_BYTES = 80 * 2**30  # for which a micro-batch that is still `auto` is chosen
+
 
 @dataclass(frozen=True)
 class Played:
@@ -55,18 +57,15 @@ class DryRunReport:
         return "\n".join(lines)
 
 
-def dry_run(job: Job, world_size: int, capacity: int = 80 * 2**30) -> DryRunReport:
-    """Raise `TrainingError` if two ranks' collectives or messages differ in order, shape or type.
-
-    `capacity` is the bytes of the GPU for which `layout.micro_batch: auto` is chosen.
-    """
+def dry_run(job: Job, world_size: int) -> DryRunReport:
+    """Raise `TrainingError` if two ranks' collectives or messages differ in order, shape or type."""
     layout = job.config.layout
-    if world_size < 1 or world_size % (layout.tensor * layout.pipeline):
+    if world_size < 1 or world_size % layout.replica_size:
         raise ConfigError(
             f"{world_size} ranks cannot hold layout.tensor={layout.tensor} x layout.pipeline={layout.pipeline}; "
-            f"use a multiple of {layout.tensor * layout.pipeline}"
+            f"use a multiple of {layout.replica_size}"
         )
-    job, hollow = _fix_micro_batch(job, world_size, capacity), Hollow()
+    job, hollow = _fix_micro_batch(job, world_size), Hollow()
     ranks = {rank: _play(job, rank, world_size, hollow) for rank in choose_ranks(job, world_size)}
     return DryRunReport(world_size, ranks, check_agreement({rank: played.calls for rank, played in ranks.items()}))
 
@@ -98,13 +97,13 @@ def _distinct_places(job: Job) -> list[int]:
     return list(kinds.values())
 
 
-def _fix_micro_batch(job: Job, world_size: int, capacity: int) -> Job:
+def _fix_micro_batch(job: Job, world_size: int) -> Job:
     """Left alone, the engine would choose for this machine's memory."""
     config, layout = job.config, job.config.layout
     if layout.micro_batch != "auto":
         return job
-    num_replicas = world_size // (layout.tensor * layout.pipeline)
-    size = fit_micro_batch(Footprint(config, job.model, True), num_replicas, capacity)
+    num_replicas = world_size // layout.replica_size
+    size = fit_micro_batch(Footprint(config, job.model, True), num_replicas, _GPU_BYTES)
     return replace(job, config=replace(config, layout=replace(layout, micro_batch=size)))
 
 

@@ -128,7 +128,7 @@ def _place(config: Config, devices: str | None) -> tuple[Config, Device, list[st
             said.append(f"The run is sized at its fewest workers, {sizing.minimum}, where each holds most.")
         return config, device, said
     (count, device), layout = parse_devices(devices), config.layout
-    if count % (replica := layout.tensor * layout.pipeline):
+    if count % (replica := layout.replica_size):
         raise UserError(
             f"--devices {devices} is not a multiple of layout.tensor={layout.tensor} x layout.pipeline="
             f"{layout.pipeline}; use {replica * -(-count // replica)} devices, or change the layout"

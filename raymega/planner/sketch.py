@@ -4,11 +4,10 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from raymega.config.architecture import Architecture
-from raymega.config.check import UNFILLED, check
-from raymega.config.decode import encode, flatten
+from raymega.config.check import check, unfilled
 from raymega.config.load import load_config
+from raymega.config.locate import places_of
 from raymega.config.schema import Config, DenoisingTask, RunConfig
-from raymega.convert.locate import places_of
 from raymega.data.assemble import check_weights
 from raymega.data.sample import Datasets
 from raymega.data.tokenizer import load_tokenizer
@@ -43,15 +42,9 @@ class Sketch:
     refusals: list[str]  # what `train` would stop at
 
 
-def sketch_job(config: Config) -> tuple[Job, list[str]]:
-    """Return a job and what was assumed to make it. Without data, it trains on full-length random samples."""
-    made = sketch(config)
-    return made.job, made.assumptions
-
-
 def sketch(config: Config) -> Sketch:
     """Raise `UserError` only for settings that contradict each other."""
-    stand_in, train = _StandIn(config), config.train
+    stand_in, train, task = _StandIn(config), config.train, task_of(config)
     config = _fill_blanks(config, stand_in)
     if empty := train.steps == 0 or (train.samples or _ENDLESS) < (train.rampup or [train.global_batch])[0]:
         stand_in.refusals.append("the run has no whole step; raise train.steps or train.samples")
@@ -68,7 +61,7 @@ def sketch(config: Config) -> Sketch:
         stand_in.assumptions.append("model.init_from cannot be used, so the model's shape is the config's alone.")
         job = plan_job(_from_scratch(config), stand_in)
     assumptions, refusals = (list(dict.fromkeys(said)) for said in (stand_in.assumptions, stand_in.refusals))
-    return Sketch(replace(job, task=task_of(config)), 0 if empty else job.steps, assumptions, refusals)
+    return Sketch(replace(job, task=task), 0 if empty else job.steps, assumptions, refusals)
 
 
 @dataclass
@@ -124,10 +117,9 @@ def _fill_blanks(config: Config, stand_in: _StandIn) -> Config:
     """Return a config without what `check` refuses for being unfinished, and note each such thing."""
     changes: dict[str, Any] = {"unsupported": []}
     stand_in.refusals += [f"the imported script asks for what raymega lacks: {each}" for each in config.unsupported]
-    for key, value in flatten(encode(replace(config, unsupported=()))).items():
-        if any(str(item).startswith(UNFILLED) for item in (value if isinstance(value, list) else [value])):
-            stand_in.refusals.append(f"{key} is still to be filled in ({value})")
-            changes[key] = {"run.dir": RunConfig.dir, "run.experiment": RunConfig.experiment}.get(key)
+    for key, value in unfilled(config).items():
+        stand_in.refusals.append(f"{key} is still to be filled in ({value})")
+        changes[key] = {"run.dir": RunConfig.dir, "run.experiment": RunConfig.experiment}.get(key)
     if not config.data.paths:
         stand_in.refusals.append("data.paths is not set")
     if not config.data.paths or "data.paths" in changes:

@@ -33,7 +33,7 @@ class Synthetic:
         if isinstance(task, SquadTask):
             span, length = np.array([[0, len(ids) - 1]]), np.array([len(ids)])
             return Sample(ids, {"span": span, "length": length}, {"span": 1}, types=types)
-        documents = types if task.reset_attention else None
+        documents = types if getattr(task, "reset_attention", False) else None
         return Sample(ids, {"labels": labels}, {"lm": len(labels)}, documents=documents)
 
 

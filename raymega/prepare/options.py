@@ -35,6 +35,8 @@ class PrepareOptions:
     def __post_init__(self) -> None:
         if not self.inputs or isinstance(self.inputs, str):
             raise ConfigError("inputs must be a list of at least one file or folder")
+        if remote := [path for path in (*self.inputs, self.out) if "://" in path]:
+            raise ConfigError(f"{remote[0]} is not a local path; prepare on a disk, then copy the output there")
         if os.path.basename(self.out) in ("", ".", ".."):
             example = os.path.join(self.out, "corpus")
             raise ConfigError(f"--out {self.out} must be a prefix for the files' names, such as {example}")

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from raymega.cores import available_cores
 from raymega.data.indexed import Shard
 from raymega.data.shard_writer import ShardWriter
 from raymega.data.staging import staged
@@ -38,7 +39,7 @@ OrderedMap = Callable[[Encoder, Iterable[list[str]]], Generator[Encoded, None, N
 
 def map_in_process(encoder: Encoder, batches: Iterable[list[str]]) -> Generator[Encoded, None, None]:
     """Tokenizers work outside the GIL, so with several batches under way, reading and writing leave no core idle."""
-    threads, pending = min(os.cpu_count() or 1, MOST_THREADS) + 1, deque[Future[Encoded]]()
+    threads, pending = min(available_cores(), MOST_THREADS) + 1, deque[Future[Encoded]]()
     with ThreadPoolExecutor(threads, "raymega-encode") as pool:
         for batch in batches:
             pending.append(pool.submit(encoder, batch))

@@ -1,26 +1,15 @@
-"""Streaming readers for plain text, JSON Lines and Parquet."""
+"""Streaming readers for plain text, JSON Lines, CSV and Parquet."""
 
 import json
 from collections.abc import Iterator
 from itertools import count
 from typing import IO
 
+from raymega.data.lines import MAX_CHARACTERS, TOO_LONG, is_unicode, match_key, missing_key, numbered_lines
+from raymega.data.tables import Table
 from raymega.errors import DataError
 from raymega.prepare.options import DocumentRule
-from raymega.prepare.rows import (
-    BAD_ENCODING,
-    MAX_CHARACTERS,
-    TOO_LONG,
-    Document,
-    Row,
-    Skip,
-    Source,
-    checked,
-    is_unicode,
-    match_key,
-    missing_key,
-    numbered_lines,
-)
+from raymega.prepare.rows import BAD_ENCODING, TEXT_KEY_REMEDY, Document, Row, Skip, Source, checked
 
 _PARQUET_BATCH_ROWS = 64
 
@@ -106,7 +95,15 @@ def _json_row(decoder: json.JSONDecoder, number: int, line: str, key: str) -> Ro
     if not isinstance(record, dict):
         return Skip(number, "not a JSON object")
     names = [key] if key in record else match_key(key, record)
-    return checked(number, record[names[0]]) if names else Skip(number, missing_key(key, "key", record))
+    return (
+        checked(number, record[names[0]]) if names else Skip(number, missing_key(key, "key", record, TEXT_KEY_REMEDY))
+    )
+
+
+def read_table(source: Source, stream: IO[bytes]) -> Iterator[Row]:
+    table = Table([source.text_key], TEXT_KEY_REMEDY)
+    for number, cells in table.rows(source.path, numbered_lines(stream, source.encoding)):
+        yield Skip(number, cells) if isinstance(cells, str) else checked(number, cells[0])
 
 
 def read_parquet(source: Source, stream: IO[bytes]) -> Iterator[Row]:
@@ -117,7 +114,8 @@ def read_parquet(source: Source, stream: IO[bytes]) -> Iterator[Row]:
         file = pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
         names = match_key(source.text_key, file.schema_arrow.names)
         if not names:
-            raise DataError(f"{source.path} has {missing_key(source.text_key, 'column', file.schema_arrow.names)}")
+            problem = missing_key(source.text_key, "column", file.schema_arrow.names, TEXT_KEY_REMEDY)
+            raise DataError(f"{source.path} has {problem}")
         numbers = count(1)
         for batch in file.iter_batches(_PARQUET_BATCH_ROWS, columns=names[:1], use_threads=False):
             for value in batch.column(0).to_pylist():

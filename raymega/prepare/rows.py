@@ -1,17 +1,13 @@
-"""What every reader yields, and the limits and checks that they share."""
+"""What every reader yields, and the checks that they share."""
 
-import io
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
+from raymega.data.lines import MAX_CHARACTERS, TOO_LONG, is_unicode
 from raymega.prepare.options import DocumentRule, Format
 
-# A tokenizer needs about 100 bytes of memory for each character of the document that it is working on.
-MAX_CHARACTERS = 2**24
-
 EMPTY = "no text"
-TOO_LONG = f"over the limit of {MAX_CHARACTERS:,} characters for a line or document"
+TEXT_KEY_REMEDY = "name the right one with --text-key"
 BAD_ENCODING = "not valid Unicode; if the file is not UTF-8, set --encoding (cp1252, for one)"
 
 
@@ -40,24 +36,6 @@ class Skip(NamedTuple):
 Row = Document | Skip
 
 
-def numbered_lines(stream: IO[bytes], encoding: str) -> Iterator[tuple[int, str | None]]:
-    """Yield each line with its number, or None for one over the limit. Bad bytes become lone surrogates."""
-    text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
-    number = 0
-    try:
-        while line := text.readline(MAX_CHARACTERS + 1):
-            number += 1
-            if len(line) <= MAX_CHARACTERS or line[-1] == "\n":
-                yield number, line.removeprefix("\ufeff")  # files joined with `cat` have marks in the middle
-                continue
-            yield number, None
-            while line and line[-1] != "\n":
-                line = text.readline(2**20)
-    finally:
-        if not stream.closed:
-            text.detach()  # or it would close the caller's stream
-
-
 def checked(line: int, value: object) -> Row:
     """Make a document of `value`, if a tokenizer can take it."""
     if not isinstance(value, str):
@@ -67,21 +45,3 @@ def checked(line: int, value: object) -> Row:
     if len(value) > MAX_CHARACTERS:
         return Skip(line, TOO_LONG)
     return Document(line, value) if is_unicode(value) else Skip(line, BAD_ENCODING)
-
-
-def is_unicode(text: str) -> bool:
-    try:
-        return text.isascii() or bool(text.encode())
-    except UnicodeEncodeError:
-        return False
-
-
-def match_key(key: str, names: Iterable[str]) -> list[str]:
-    """Return the names that spell `key`: exactly, or failing that, but for letter case and surrounding spaces."""
-    near = [name for name in names if name.strip().casefold() == key.casefold()]
-    return [name for name in near if name == key] or near
-
-
-def missing_key(key: str, kind: str, names: Iterable[str]) -> str:
-    found = ", ".join(repr(name[:30]) for name in list(names)[:12]) or "none"
-    return f"no {kind} {key!r} (found {found}); name the right one with --text-key"

@@ -12,11 +12,11 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, cast
 
+from raymega.data.lines import TOO_LONG
 from raymega.errors import ConfigError, DataError
 from raymega.prepare.options import Format, PrepareOptions
-from raymega.prepare.readers import choose_document_rule, read_json_lines, read_parquet, read_plain_text
-from raymega.prepare.rows import EMPTY, TOO_LONG, Document, Row, Skip, Source
-from raymega.prepare.tables import read_table
+from raymega.prepare.readers import choose_document_rule, read_json_lines, read_parquet, read_plain_text, read_table
+from raymega.prepare.rows import EMPTY, Document, Row, Skip, Source
 from raymega.text import HEAD_BYTES, detect_encoding
 
 _FORMATS: dict[str, Format] = {

@@ -10,7 +10,7 @@ from raymega.engine.job import Job
 from raymega.engine.messages import Part
 from raymega.run.lock import RunLock
 from raymega.run.record import Recorder
-from raymega.tracking.reporter import Record
+from raymega.tracking.reporter import Record, scores
 
 
 class Commits:
@@ -30,10 +30,10 @@ class Commits:
     def evaluated(self, record: Record) -> None:
         run, first = self.job.config.run, not self._evaluated
         if first and run.keep_best and run.best_metric not in record:
-            known = ", ".join(key for key in record if key not in ("step", "time", "eval_seconds"))
+            known = ", ".join(scores(record))
             self.recorder.warn("best_metric", f"run.best_metric={run.best_metric} is none of {known}; no best is kept.")
         self._evaluated = True
-        self._evaluations[record["step"]] = {k: v for k, v in record.items() if k not in ("step", "time")}
+        self._evaluations[record["step"]] = scores(record)
 
     def add(self, part: Part) -> None:
         step = part.progress.step

@@ -1,19 +1,22 @@
 """The files that say what a run folder is: run.json, config.yaml and the tokenizer."""
 
-import json
 import tempfile
 import uuid
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from raymega.config.load import dump_config
+from raymega.data.tokenizer.load import MODEL_FILES
 from raymega.engine.job import Job
 from raymega.errors import CheckpointError
 from raymega.run.record import EVENTS, METRICS
 from raymega.storage import Place
+from raymega.tracking import pulse
+from raymega.versioned import read_versioned, write_versioned
 
 VERSION = 1
-INFO, CONFIG, TOKENIZER = "run.json", "config.yaml", "tokenizer"
+INFO, CONFIG, TOKENIZER, REPORT = "run.json", "config.yaml", "tokenizer", "report.html"
 
 
 @dataclass(frozen=True)
@@ -24,21 +27,19 @@ class RunInfo:
     rewind_before: int | None = None  # set from deciding on a rollback until the ranks have made it
 
     def write(self, run_dir: Place) -> None:
-        (run_dir / INFO).write(json.dumps({"version": VERSION, **asdict(self)}, indent=1).encode())
+        write_versioned(run_dir / INFO, VERSION, asdict(self))
 
 
 def read_info(run_dir: Place) -> RunInfo | None:
     """Return None for a folder that no run has used."""
+
+    def build(data: dict[str, Any]) -> RunInfo:
+        return replace(RunInfo(**data), rollbacks=tuple((first, last) for first, last in data["rollbacks"]))
+
     try:
-        data = json.loads((run_dir / INFO).read())
-        version = data.pop("version")
-        if version <= VERSION:
-            return RunInfo(**data | {"rollbacks": tuple(map(tuple, data["rollbacks"]))})
+        return read_versioned(run_dir / INFO, VERSION, build, "set another run.dir")
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except (ValueError, KeyError, TypeError, AttributeError):
-        raise CheckpointError(f"{run_dir / INFO} is not raymega's, or is damaged; set another run.dir") from None
-    raise CheckpointError(f"{run_dir} has format version {version}, and this raymega reads {VERSION}; upgrade it")
 
 
 def refuse_foreign(run_dir: Place) -> None:
@@ -46,7 +47,7 @@ def refuse_foreign(run_dir: Place) -> None:
     if (entry := run_dir.stat()) and entry.size is not None:
         raise CheckpointError(f"run.dir={run_dir} is a file; name a folder")
     names = {entry.name for entry in run_dir.entries()}
-    if INFO not in names and (taken := sorted(names & {CONFIG, METRICS, EVENTS, TOKENIZER})):
+    if INFO not in names and (taken := sorted(names & {CONFIG, METRICS, EVENTS, TOKENIZER, REPORT, pulse.FILE})):
         raise CheckpointError(f"{run_dir / taken[0]} is not from a raymega run; move it, or set another run.dir")
 
 
@@ -61,6 +62,9 @@ def describe_run(run_dir: Place, job: Job, digest: str, resumed: bool) -> RunInf
     config = replace(job.config, run=replace(job.config.run, accept_changes=False))
     (run_dir / CONFIG).write(dump_config(config).encode())
     if job.data.tokenizer is not None and (fresh or not resumed):
+        for entry in (run_dir / TOKENIZER).entries():  # an earlier run's tokenizer.json would hide a tokenizer.model
+            if entry.name in MODEL_FILES:
+                (run_dir / TOKENIZER / entry.name).delete()
         with tempfile.TemporaryDirectory() as scratch:
             job.data.tokenizer.save(scratch)
             for file in Path(scratch).iterdir():

@@ -21,6 +21,9 @@ class Recorder:
     def history(self) -> Iterable[Record]:
         return self._metrics.records()
 
+    def events(self) -> Iterable[Record]:
+        return self._events.records()
+
     def metrics(self, record: Record) -> None:
         self._metrics.append(record)
         for reporter in self.reporters:
@@ -36,11 +39,11 @@ class Recorder:
     def warn(self, kind: str, message: str, **details: Any) -> None:
         self.event(kind, message, level="warning", **details)
 
-    def rewind(self, step: int, history: Iterable[Record]) -> int:
-        """Make the metrics those of `history` up to `step`, and return how many later steps it had."""
+    def rewind(self, step: int, history: Iterable[Record]) -> list[Record]:
+        """Make the metrics those of `history` up to `step`, and return the later lines."""
         records = list(history)
         self._metrics.replace(record for record in records if record["step"] <= step)
-        return max([step, *(record["step"] for record in records)]) - step
+        return [record for record in records if record["step"] > step]
 
     def sync(self) -> None:
         self._metrics.sync()

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from raymega.checkpoint.manifest import FILE, Manifest, read_manifest
+from raymega.checkpoint.manifest import Manifest, read_manifest
 from raymega.checkpoint.store import Store
 from raymega.config.load import load_config
 from raymega.config.recipe import Change, changes, recipe
+from raymega.convert.runs import find_checkpoint
 from raymega.data.stream import Stream
 from raymega.engine.job import Job
 from raymega.engine.progress import Progress
@@ -46,18 +47,6 @@ def find_origin(job: Job, damaged: dict[int, str], before: int | None = None) ->
         raise CheckpointError(f"run.branch_from is damaged: {next(iter(damaged.values()))}; choose another checkpoint")
     folder = find_checkpoint(job.config.run.branch_from, "run.branch_from")
     return _origin(job, folder, read_manifest(folder), branched=True)
-
-
-def find_checkpoint(location: str, key: str) -> Place:
-    """Return the checkpoint at `location`, or the newest one if that is a run folder."""
-    folder = place(location)
-    if (folder / FILE).stat():
-        return folder
-    if steps := Store(folder).steps():
-        return Store(folder).folder(steps[-1])
-    kept = Store(folder.parent.parent).steps()
-    advice = f"that run keeps steps {kept}" if kept else "give a run folder, or one of its checkpoints/step-* folders"
-    raise CheckpointError(f"{key}: {folder} holds no checkpoint; {advice}")
 
 
 def _origin(job: Job, folder: Place, manifest: Manifest, branched: bool) -> Origin:

@@ -4,28 +4,24 @@ import contextlib
 import math
 import time
 import uuid
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from raymega import __version__
 from raymega.checkpoint.manifest import verify
-from raymega.checkpoint.store import Store
+from raymega.checkpoint.store import Store, run_of
 from raymega.config.recipe import recipe
 from raymega.engine.job import Job
-from raymega.engine.messages import Ended, Event, File, Loaded, Message, Metrics, Part, Start
-from raymega.errors import CheckpointError, DamagedCheckpoint, Interrupted, TrainingError
+from raymega.engine.messages import Busy, Ended, Event, File, Loaded, Message, Metrics, Part, Start
+from raymega.errors import DamagedCheckpoint, Interrupted, TrainingError
 from raymega.keys import derive
 from raymega.run.commits import Commits
-from raymega.run.folder import describe_run, read_info, refuse_foreign
+from raymega.run.folder import describe_run, read_info
 from raymega.run.lock import RunLock
 from raymega.run.record import METRICS, Recorder
 from raymega.run.resume import Origin, find_origin
 from raymega.storage import place
-from raymega.tracking.console import ConsoleReporter
-from raymega.tracking.dllogger import DlloggerReporter
 from raymega.tracking.journal import read_records
 from raymega.tracking.mlflow import MlflowReporter, tracking_uri
-from raymega.tracking.reporter import Reporter, Status
+from raymega.tracking.pulse import PulseReporter
 
 
 @dataclass(frozen=True)
@@ -40,14 +36,6 @@ class Summary:
     tracking_uri: str | None
 
 
-@dataclass(frozen=True)
-class Parent:
-    """The MLflow run of the sweep that a run belongs to."""
-
-    uri: str
-    identity: str
-
-
 class Run:
     def __init__(self, job: Job, lock: RunLock) -> None:
         self.job, self.dir = job, place(job.config.run.dir)
@@ -60,6 +48,8 @@ class Run:
         self.recorder = Recorder(self.dir, lock.held)
         self.commits = Commits(job, self.store, lock, self.recorder)
         self.tracking_uri = tracking_uri(str(self.dir)) if job.config.run.mlflow else None
+        self.mlflow: MlflowReporter | None = None
+        self.pulse: PulseReporter | None = None
         self.step = self._origin.progress.step
         self.ranks: list[dict[str, object]] = []  # where each runs, if the launcher knows
         self._workers, self._lost_steps = 0, 0
@@ -112,9 +102,10 @@ class Run:
             self.commits.add(message)
         elif isinstance(message, File):
             (self.dir / message.name).write(message.data)
-            for reporter in self.recorder.reporters if message.attach else ():
-                if isinstance(reporter, MlflowReporter):
-                    reporter.attach_file((self.dir / message.name).name, message.data)
+            if message.attach and self.mlflow is not None:
+                self.mlflow.attach_file((self.dir / message.name).name, message.data)
+        elif isinstance(message, Busy) and self.pulse is not None:
+            self.pulse.busy(message.activity)
         elif isinstance(message, Event):
             self.recorder.event(message.kind, message.message, **message.details)
         elif isinstance(message, Loaded):
@@ -160,9 +151,11 @@ class Run:
         self._damaged.clear()
         history = self.recorder.history()
         if origin.branched and origin.folder is not None:
-            history = read_records(origin.folder.parent.parent / METRICS)
-        later_steps = self.recorder.rewind(step, history)
-        self._lost_steps += 0 if origin.branched else later_steps
+            trunk = run_of(origin.folder)
+            history = () if trunk is None else read_records(trunk / METRICS)
+        later = self.recorder.rewind(step, history)
+        lost = [] if origin.branched else [record for record in later if "loss" in record]
+        self._lost_steps += len(lost)
         if self.info.rewind_before is not None:
             self.info = replace(self.info, rewind_before=None)
             self.info.write(self.dir)
@@ -171,7 +164,19 @@ class Run:
             self.recorder.warn("change", f"From step {step + 1}: {'; '.join(changes)}", step=step, changes=changes)
         verb = "Branching" if origin.branched else "Resuming"
         how = "Starting" if origin.folder is None else f"{verb} from step {step} ({origin.folder})"
-        self.recorder.event("start", f"{how}: {message.summary}.", step=step, workers=message.workers, ranks=self.ranks)
+        self.recorder.event(
+            "start",
+            f"{how}: {message.summary}.",
+            step=step,
+            workers=message.workers,
+            ranks=self.ranks,
+            lost_steps=len(lost),
+            lost_worker_seconds=sum(record["seconds"] * record["workers"] for record in lost),
+            lost_until=max((record["time"] for record in lost), default=None),
+            weights=self.job.config.data.weights,
+            blend_origin=origin.progress.blend_origin,
+            fingerprint=self.job.data.fingerprint,
+        )
         if self._workers and self._returning is None:
             self._returning = (self._workers, self._cause)
         self.step, self._workers, self._micro_batch = step, message.workers, message.micro_batch
@@ -196,70 +201,3 @@ class Run:
                 lost_steps=self._lost_steps,
             )
         self.step, self._last_step_at, self._returning, self._lost_steps = record["step"], record["time"], None, 0
-
-
-@contextlib.contextmanager
-def open_run(
-    job: Job, reporters: Sequence[Reporter] = (), quiet: bool = False, parent: Parent | None = None
-) -> Iterator[Run]:
-    """Lock the run folder and start its mirrors; on leaving, record a true final status. A refusal changes nothing."""
-    folder = place(job.config.run.dir)
-    with contextlib.ExitStack() as stack:
-        try:
-            refuse_foreign(folder)
-            find_origin(job, {})
-            lock = RunLock(folder)
-            stack.callback(lock.release)
-            run = Run(job, lock)
-        except OSError as error:
-            raise CheckpointError(f"run.dir={folder} cannot be used: {error}") from None
-        run.recorder.reporters += [] if quiet else [ConsoleReporter(job.steps, job.config.run.log_every)]
-        run.recorder.reporters += [*reporters, *_mlflow(run, parent), *_dllogger(run, lock)]
-        for note in job.data.notes:
-            run.recorder.event("data", note)
-        status: Status = "failed"
-        try:
-            yield run
-            status = "finished" if run.step >= job.steps else "stopped"
-            run.recorder.event("end", f"{status.capitalize()} at step {run.step}.", step=run.step, status=status)
-        except BaseException as error:
-            status = "interrupted" if isinstance(error, Interrupted | KeyboardInterrupt) else "failed"
-            message = f"{status.capitalize()} at step {run.step}."
-            run.recorder.event("end", message, step=run.step, status=status, error=str(error))
-            raise
-        finally:
-            run.recorder.close(status)
-
-
-def _dllogger(run: Run, lock: RunLock) -> list[Reporter]:
-    name = run.job.config.run.dllogger
-    if not name:
-        return []
-    return [
-        DlloggerReporter(
-            file=place(name) if name.startswith(("/", "~")) or "://" in name else run.dir / name,
-            params=run.recipe,
-            epoch_size=run.job.data.train.size,
-            history=run.recorder.history,
-            warn=lambda message: run.recorder.warn("dllogger", message),
-            owned=lock.held,
-        )
-    ]
-
-
-def _mlflow(run: Run, parent: Parent | None) -> list[Reporter]:
-    if run.tracking_uri is None:
-        return []
-    return [
-        MlflowReporter(
-            uri=parent.uri if parent else run.tracking_uri,
-            parent=parent.identity if parent else None,
-            experiment=run.job.config.run.experiment,
-            name=run.dir.name,
-            identity=run.info.identity,
-            params={key: value for key, value in run.recipe.items() if key not in run.job.data.fingerprint},
-            tags={"raymega.version": __version__, "raymega.run_dir": str(run.dir)},
-            history=run.recorder.history,
-            warn=lambda message: run.recorder.warn("mlflow", message),
-        )
-    ]

@@ -9,10 +9,13 @@ from typing import Any, Literal
 from raymega.config.recipe import changes
 from raymega.config.schema import lower_is_better
 from raymega.errors import CheckpointError
+from raymega.run.folder import INFO
 from raymega.storage import Place
+from raymega.versioned import read_versioned, write_versioned
 
 VERSION = 1
 SWEEP = "sweep.json"
+_REMEDY = "delete it to have that part of the sweep run again"
 
 
 @dataclass
@@ -46,15 +49,10 @@ class Ledger:
         """Return the sweep's identity, refusing a folder that holds another sweep or a run."""
         definition = json.loads(json.dumps(definition))
         if not (self.dir / SWEEP).stat():
-            if taken := {entry.name for entry in self.dir.entries()} & {
-                "run.json",
-                "best.yaml",
-                "results.csv",
-                "trials",
-            }:
+            if taken := {entry.name for entry in self.dir.entries()} & {INFO, "best.yaml", "results.csv", "trials"}:
                 raise CheckpointError(f"{self.dir / min(taken)} is not from a sweep; set another run.dir")
-            _write(self.dir / SWEEP, {"identity": uuid.uuid4().hex, "definition": definition})
-        stored = _read(self.dir / SWEEP)
+            write_versioned(self.dir / SWEEP, VERSION, {"identity": uuid.uuid4().hex, "definition": definition})
+        stored = read_versioned(self.dir / SWEEP, VERSION, dict, _REMEDY)
         if found := changes(stored["definition"], definition):
             listing = "".join(f"\n  {change}" for change in found)
             raise CheckpointError(f"{self.dir} holds another sweep:{listing}\nRestore that, or set another run.dir")
@@ -66,13 +64,13 @@ class Ledger:
     def trials(self) -> list[Trial]:
         folder = self.dir / "trials"
         names = [entry.name for entry in folder.entries() if entry.name.startswith("trial-") and entry.size is not None]
-        return sorted((Trial(**_read(folder / name)) for name in names), key=lambda trial: trial.number)
+        return sorted((_read_trial(folder / name) for name in names), key=lambda trial: trial.number)
 
     def trial(self, number: int) -> Trial:
-        return next(trial for trial in self.trials() if trial.number == number)
+        return _read_trial(self._file(Trial(number, {})))
 
     def save(self, trial: Trial) -> None:
-        _write(self.dir / "trials" / f"{trial.name}.json", asdict(trial))
+        write_versioned(self._file(trial), VERSION, asdict(trial))
 
     def ranked(self) -> list[Trial]:
         """Return the best first. A trial that got further ranks above one that was stopped sooner."""
@@ -84,17 +82,9 @@ class Ledger:
 
         return sorted(self.trials(), key=order)
 
+    def _file(self, trial: Trial) -> Place:
+        return self.dir / "trials" / f"{trial.name}.json"
 
-def _write(file: Place, data: dict[str, Any]) -> None:
-    file.write(json.dumps({"version": VERSION, **data}, indent=1).encode())
 
-
-def _read(file: Place) -> dict[str, Any]:
-    try:
-        data = json.loads(file.read())
-        version = data.pop("version")
-    except (ValueError, KeyError, TypeError, AttributeError):
-        raise CheckpointError(f"{file} is damaged; delete it to have that part of the sweep run again") from None
-    if version > VERSION:
-        raise CheckpointError(f"{file} has format version {version}, and this raymega reads {VERSION}; upgrade it")
-    return data
+def _read_trial(file: Place) -> Trial:
+    return read_versioned(file, VERSION, lambda data: Trial(**data), _REMEDY)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from raymega.search.ledger import Ledger, Trial
 from raymega.search.rungs import passes
-from raymega.tracking.reporter import Record, Status
+from raymega.tracking.reporter import Record, Status, scores
 
 _BAD_STEPS = 5  # in a row
 _BLOW_UP = 3.0  # times the first loss
@@ -26,7 +26,7 @@ class Referee:
         if "loss" in record:
             self._step(record)
         elif self.ledger.metric not in record:
-            known = ", ".join(key for key in record if key not in ("step", "time", "eval_seconds"))
+            known = ", ".join(scores(record))
             self._end("invalid", f"sweep.metric={self.ledger.metric} is none of {known}")
         elif (score := record[self.ledger.metric]) is None:
             self._end("diverged", f"{self.ledger.metric} is not finite at step {record['step']}")

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from raymega.display import format_table, format_value
 from raymega.search.ledger import Trial
 from raymega.search.space import Axis
 
@@ -44,12 +45,11 @@ def as_csv(table: list[list[Any]]) -> bytes:
 
 def as_text(table: list[list[Any]]) -> str:
     cells = [[show(cell).partition("\n")[0][:100] for cell in row] for row in table]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    return "\n".join(format_table(cells))
 
 
 def show(value: Any) -> str:
-    return "-" if value is None else f"{value:.5g}" if isinstance(value, float) else str(value)
+    return "-" if value is None else format_value(value)
 
 
 def edge_warnings(best: Trial, axes: Sequence[Axis]) -> list[str]:

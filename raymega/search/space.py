@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 from raymega.config.decode import hints, settings
 from raymega.config.load import load_config
-from raymega.config.schema import Config
+from raymega.config.schema import Config, SweepConfig
 from raymega.errors import ConfigError
 from raymega.keys import derive
 
@@ -65,6 +65,10 @@ class Space:
         self._points = list(itertools.product(*(axis.values for axis in self.grids)))
         if not self.drawn and sweep.search != "random":
             raise ConfigError("sweep.search has nothing to choose in a pure grid; remove it, or use `choice`")
+        if not self.drawn and sweep.seed != SweepConfig.seed:
+            raise ConfigError("sweep.seed has nothing to draw in a pure grid; remove it, or use `choice`")
+        if not sweep.early_stopping and sweep.reduction != SweepConfig.reduction:
+            raise ConfigError("sweep.reduction has no effect with sweep.early_stopping=false; remove it")
         if self.drawn:
             self.num_trials = sweep.trials or max(DEFAULT_TRIALS, size)
         else:

@@ -1,11 +1,13 @@
 """The tasks that a config can name. Their heads load lazily, so that the driver never imports torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass, replace
 from typing import TYPE_CHECKING, Protocol
 
 from raymega.config.architecture import Architecture
-from raymega.config.schema import BertTask, Config, DenoisingTask, SquadTask
+from raymega.config.decode import decode, encode
+from raymega.config.schema import BertTask, Config, CustomTask, DenoisingTask, SquadTask
 from raymega.data.sample import Datasets
+from raymega.errors import ConfigError
 from raymega.tasks.bert import data as bert_data
 from raymega.tasks.gpt import data as gpt_data
 from raymega.tasks.squad import data as squad_data
@@ -70,7 +72,22 @@ class Squad:
         return SquadHead(model, tensor, kernels)
 
 
+def bind_task(config: Config, task: Task | None) -> tuple[Config, Task]:
+    """Return the task to run. The fields of a custom one take `task.options`, and all of them join the recipe."""
+    if task is None or not isinstance(config.task, CustomTask):
+        return config, task or task_of(config)
+    if not is_dataclass(task):
+        raise ConfigError(f"make {type(task).__name__} a dataclass, so that its settings are stored with the run")
+    task = decode(type(task), encode(task) | config.task.options, "task.options")
+    return replace(config, task=replace(config.task, options=encode(task))), task
+
+
 def task_of(config: Config) -> Task:
+    if isinstance(config.task, CustomTask):
+        raise ConfigError(
+            "task.kind=custom is defined by a Python file of yours, which this command does not load; "
+            "run that file, or pass task= to raymega.train, sweep, evaluate or inspect"
+        )
     if isinstance(config.task, SquadTask):
         return Squad()
     if isinstance(config.task, DenoisingTask):

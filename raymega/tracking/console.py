@@ -1,7 +1,6 @@
 """A run's progress on standard output: one live line on a terminal, plain lines anywhere else."""
 
 import time
-from collections import deque
 from contextlib import suppress
 
 from rich.console import Console
@@ -10,9 +9,10 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from raymega.tracking.reporter import Record, Status
+from raymega.display import format_duration
+from raymega.tracking.pace import Pace
+from raymega.tracking.reporter import Record, Status, scores
 
-_SPEED_STEPS = 50
 _REDRAW_SECONDS = 0.1
 _BAR_WIDTH = 30
 
@@ -32,8 +32,8 @@ class ConsoleReporter:
         self._console = _Console(soft_wrap=False)
         self._live: Live | None = None
         self._drawn_at = 0.0
-        self._recent: deque[Record] = deque(maxlen=_SPEED_STEPS)
-        self._num_steps = 0  # since the workers started
+        self._pace = Pace()
+        self._latest: Record = {}
         self._unshown = False
 
     def metrics(self, record: Record) -> None:
@@ -41,20 +41,20 @@ class ConsoleReporter:
             if "loss" in record:
                 self._step(record)
             else:
-                scores = (f"{key} {_number(value)}" for key, value in record.items() if key not in ("step", "time"))
-                self._print("  ".join([self._position(record["step"]), *scores]), "cyan")
+                shown = (f"{key} {_number(value)}" for key, value in scores(record).items())
+                self._print("  ".join([self._position(record["step"]), *shown]), "cyan")
 
     def event(self, record: Record) -> None:
         with suppress(OSError):
             message = str(record.get("message", ""))
             if record["event"] == "start":
                 self._show_latest()
-                self._num_steps = 0
+                self._pace.restart()
             if record.get("level") == "warning":
                 self._print(f"warning: {message}", "bold yellow")
             elif record["event"] == "checkpoint":
                 self._print(f"{self._position(record['step'])}  saved {record['path']}", "dim")
-            elif message:
+            elif message and record["event"] != "open":
                 self._print(message)
 
     def close(self, status: Status) -> None:
@@ -63,17 +63,13 @@ class ConsoleReporter:
             self._stop_live()
 
     def _step(self, record: Record) -> None:
-        self._num_steps += 1
-        # The first step pays for start-up, so it counts only until there is a second.
-        if self._num_steps <= 2:
-            self._recent.clear()
-        self._recent.append(record)
-        self._unshown = True
+        self._pace.add(record)
+        self._latest, self._unshown = record, True
         if self._console.is_interactive:
             due = time.monotonic() - self._drawn_at >= _REDRAW_SECONDS
         else:
             due = record["step"] % self._log_every == 0
-        if due or self._num_steps == 1 or record["step"] == self._total_steps:
+        if due or self._pace.num_steps == 1 or record["step"] == self._total_steps:
             self._show_latest()
         if record["step"] == self._total_steps:
             self._stop_live()
@@ -102,18 +98,17 @@ class ConsoleReporter:
         cells: list[Text | ProgressBar] = [Text(summary, no_wrap=True, overflow="crop")]
         width = min(_BAR_WIDTH, self._console.width - len(summary) - 2)
         if width >= 5:
-            cells.append(ProgressBar(self._total_steps, self._recent[-1]["step"], width))
+            cells.append(ProgressBar(self._total_steps, self._latest["step"], width))
         line = Table.grid(padding=(0, 2))
         line.add_row(*cells)
         return line
 
     def _summary(self) -> str:
-        latest = self._recent[-1]
+        latest = self._latest
         parts = [self._position(latest["step"]), f"loss {_number(latest['loss'])}"]
-        if seconds := sum(record["seconds"] for record in self._recent):
-            tokens = sum(record["tokens"] for record in self._recent)
-            left = max(0, self._total_steps - latest["step"]) * seconds / len(self._recent)
-            parts += [f"{tokens / seconds:,.0f} tokens/s", f"{_duration(left)} left"]
+        if rates := self._pace.rates():
+            left = max(0, self._total_steps - latest["step"]) * rates[1]
+            parts += [f"{rates[0]:,.0f} tokens/s", f"{format_duration(left)} left"]
         if latest.get("skipped"):
             parts.append("(skipped)")
         return "  ".join(parts)
@@ -131,12 +126,3 @@ def _number(value: object) -> str:
     if value is None:
         return "not finite"
     return f"{value:.4f}" if isinstance(value, float) else str(value)
-
-
-def _duration(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    days, hours = divmod(hours, 24)
-    if days:
-        return f"{days}d {hours:02}h"
-    return f"{hours}h {minutes:02}m" if hours else f"{minutes}m {seconds:02}s"

@@ -18,6 +18,7 @@ FLUSH_SECONDS = 2.0
 CLOSE_SECONDS = 45.0  # for a store that answers
 CLOSE_SECONDS_IN_OUTAGE = 5.0
 
+_PROGRESS_SECONDS = 15.0
 _LONGEST_RETRY_SECONDS = 30.0
 _BATCH_FIELDS = 100  # MLflow's limit on the parameters, or tags, of a request
 # MLflow takes these from the environment alone. Its own retries would hide an outage for minutes.
@@ -76,6 +77,7 @@ class MlflowReporter:
         self._lock = threading.Lock()
         self._tags = dict(tags)  # unsent
         self._status: Status | None = None
+        self._progress, self._progress_due = "", 0.0
         self._closing = threading.Event()
         self._failing = self._warned = self._complete = self._abandoned = False
         self._thread = threading.Thread(target=self._work, name="raymega-mlflow", daemon=True)
@@ -92,6 +94,10 @@ class MlflowReporter:
 
     def attach_file(self, name: str, data: bytes) -> None:
         self._files.append((name, data))
+
+    def show_progress(self, text: str) -> None:
+        """Set the tag that says how the run stands. While it runs, that is sent now and then."""
+        self._progress = text
 
     def close(self, status: Status) -> None:
         """Set the final status and send what is left, waiting no longer than `CLOSE_SECONDS`."""
@@ -127,6 +133,8 @@ class MlflowReporter:
             self._failing = False
             while not self._abandoned and self._send_some():
                 pass
+            while self._files and not self._abandoned:
+                self._send_file(*self._files.pop(0))
         except Exception as error:  # Whatever is wrong with the store, training goes on.
             self._failing = True
             if not self._warned and not self._abandoned:
@@ -142,18 +150,38 @@ class MlflowReporter:
         # First, so that the status is true even if time runs out on a long backlog.
         self._run.set_status(self._status)
         with self._lock:
+            if self._progress and (self._status or time.monotonic() > self._progress_due):
+                self._tags["raymega.progress"], self._progress = self._progress, ""
+                self._progress_due = time.monotonic() + _PROGRESS_SECONDS
             tags = dict(islice(self._tags.items(), _BATCH_FIELDS))
         if tags:
             self._run.log_tags(tags)
             with self._lock:
                 self._tags = {key: value for key, value in self._tags.items() if tags.get(key) != value}
-        while self._files:
-            self._run.log_file(*self._files[0])
-            del self._files[0]
         if values := self._backlog.batch():
             self._run.log_values(values)
             self._backlog.sent()
         return len(tags) == _BATCH_FIELDS or len(values) == BATCH_VALUES
+
+    def _send_file(self, name: str, data: bytes) -> None:
+        """Artifacts go to a store of their own, which may refuse this machine though the server takes its metrics."""
+        try:
+            self._run.log_file(name, data)
+        except Exception as error:
+            self._warn(f"{name} is in the run folder, but could not be attached to the MLflow run ({_reason(error)}).")
+
+
+def attach_to_run(uri: str, experiment: str, identity: str, name: str, data: bytes) -> str | None:
+    """Add a file to a run that MLflow already has. Return why that failed, if it did."""
+    _configure()
+    try:
+        run = MlflowRun(uri, experiment, "", identity, {}, None)
+        if not run.find_existing():
+            return f"MLflow at {_without_password(uri)} does not have this run; is MLFLOW_TRACKING_URI as it was?"
+        run.log_file(name, data)
+    except Exception as error:
+        return f"MLflow at {_without_password(uri)} failed ({_reason(error)})"
+    return None
 
 
 def _configure() -> None:

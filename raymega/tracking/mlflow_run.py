@@ -58,6 +58,18 @@ class MlflowRun:
         self.id = run.info.run_id
         return {metric.key: metric.step for metric in run.data.to_proto().metrics}
 
+    def find_existing(self) -> bool:
+        """Like `attach`, but create nothing."""
+        if (store := _sqlite_file(self._uri)) and not store.exists():
+            return False
+        from mlflow import MlflowClient
+
+        self._client = MlflowClient(self._uri)
+        experiment = self._client.get_experiment_by_name(self._experiment)
+        if run := experiment and self._find(experiment.experiment_id, self._identity):
+            self.id = run.info.run_id
+        return bool(run)
+
     def set_status(self, status: Status | None) -> None:
         name = status or "running"
         if name == self._status:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, Protocol
 
 Record = Mapping[str, Any]
-# stopped: at run.stop_at_step. interrupted: by a signal, after saving.
+# stopped: at run.stop_at_step or run.stop_after_minutes. interrupted: by a signal, after saving.
 Status = Literal["finished", "stopped", "interrupted", "failed"]
 
 
@@ -18,3 +18,8 @@ class Reporter(Protocol):
         """Take a line of events.jsonl: `event`, `time`, `message` and details."""
 
     def close(self, status: Status) -> None: ...
+
+
+def scores(record: Record) -> dict[str, Any]:
+    """Return the metrics in an evaluation's line."""
+    return {key: value for key, value in record.items() if key not in ("step", "time", "eval_seconds")}

@@ -31,13 +31,27 @@ class FastTokenizer(Tokenizer):
         self._backend, self._declared = backend, dict(declared)
         self._piece_prefix: str | None = getattr(backend.model, "continuing_subword_prefix", None)
         self._marks_spaces = sum(token.startswith(SPACE_MARK) for token in tokens) > len(tokens) // 100
+        # A Unigram model finds special tokens in text like any other entry, so those are spelled out afterwards.
+        unigram = isinstance(backend.model, tokenizers.models.Unigram)
+        self._findable = self.special_ids - {self.special("unk")} if unigram else frozenset()
         self.keeps_spaces = not self._piece_prefix and not self._marks_spaces and "\u0120" in vocabulary
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FastTokenizer, (self._backend, self._declared)  # the library's pickle omits `encode_special_tokens`
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        return [encoding.ids for encoding in self._backend.encode_batch_fast(list(texts), add_special_tokens=False)]
+        batch = [encoding.ids for encoding in self._backend.encode_batch_fast(list(texts), add_special_tokens=False)]
+        return (
+            [ids if self._findable.isdisjoint(ids) else self._spell_out(ids) for ids in batch]
+            if self._findable
+            else batch
+        )
+
+    def _spell_out(self, ids: list[int]) -> list[int]:
+        def spelling(token: str) -> list[int]:
+            return [piece.id for part in (token[:1], token[1:]) for piece in self._backend.model.tokenize(part)]
+
+        return [new for index in ids for new in (spelling(self.token(index)) if index in self._findable else [index])]
 
     def encode_with_offsets(self, texts: Sequence[str]) -> list[tuple[list[int], list[tuple[int, int]]]]:
         encodings = self._backend.encode_batch(list(texts), add_special_tokens=False)

@@ -23,7 +23,7 @@ MAX_FILE_BYTES = 2**28
 MAX_VOCAB_SIZE = 2**24
 
 # In order of preference.
-_MODEL_FILES = (
+MODEL_FILES = (
     "tokenizer.json",
     "tokenizer.model",
     "spiece.model",
@@ -53,7 +53,7 @@ def _on_disk(spec: str | os.PathLike[str]) -> Iterator[str | os.PathLike[str]]:
         yield spec
         return
     is_file = bool(remote.key and Snapshot.take(remote.parent, [remote.name]).files)
-    folder, models = (remote.parent, (remote.name,)) if is_file else (remote, _MODEL_FILES)
+    folder, models = (remote.parent, (remote.name,)) if is_file else (remote, MODEL_FILES)
     snapshot = Snapshot.take(folder, [*models, *_CONFIG_FILES, *_merges_names(Path(models[0]))])
     if not snapshot.files:
         raise DataError(f"tokenizer {spec} does not exist")
@@ -63,7 +63,7 @@ def _on_disk(spec: str | os.PathLike[str]) -> Iterator[str | os.PathLike[str]]:
 
 def _load(spec: str | os.PathLike[str], merges: str | os.PathLike[str] | None, lowercase: bool | None) -> Tokenizer:
     path = _locate(os.fspath(spec))
-    config = _read_config(path) if path.is_dir() else _read_config(path.parent) if path.name in _MODEL_FILES else {}
+    config = _read_config(path) if path.is_dir() else _read_config(path.parent) if path.name in MODEL_FILES else {}
     if path.is_dir():
         path = _model_file(path, spec)
     declared = _declared_roles(config)
@@ -95,7 +95,7 @@ def _locate(spec: str) -> Path:
         from huggingface_hub.utils import disable_progress_bars
 
         disable_progress_bars()
-        return Path(snapshot_download(spec, allow_patterns=[*_MODEL_FILES, *_CONFIG_FILES, "merges.txt"]))
+        return Path(snapshot_download(spec, allow_patterns=[*MODEL_FILES, *_CONFIG_FILES, "merges.txt"]))
     except Exception as error:  # the hub's client lets through the errors of whichever HTTP library it uses
         cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise DataError(
@@ -105,10 +105,10 @@ def _locate(spec: str) -> Path:
 
 
 def _model_file(folder: Path, spec: str | os.PathLike[str]) -> Path:
-    for name in _MODEL_FILES:
+    for name in MODEL_FILES:
         if (folder / name).is_file():
             return folder / name
-    raise DataError(f"tokenizer {spec} holds none of {', '.join(_MODEL_FILES)}; name the vocabulary file itself")
+    raise DataError(f"tokenizer {spec} holds none of {', '.join(MODEL_FILES)}; name the vocabulary file itself")
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """The tokenizer that is kept beside a shard, in the folder `PREFIX.tokenizer`."""
 
-import json
+from operator import itemgetter
 from pathlib import Path
 
 from raymega.data.cache import Snapshot
@@ -8,8 +8,8 @@ from raymega.data.indexed import Shard
 from raymega.data.tokenizer.base import Tokenizer
 from raymega.data.tokenizer.load import load_tokenizer
 from raymega.errors import DataError
-from raymega.storage import object_place
-from raymega.text import read_text
+from raymega.storage import LocalPlace, object_place
+from raymega.versioned import read_versioned, write_versioned
 
 VERSION = 1
 
@@ -23,8 +23,9 @@ def record_tokenizer(prefix: str, tokenizer: Tokenizer) -> None:
     """Store the tokenizer that made the finished shard at `prefix`."""
     path = record_path(prefix)
     tokenizer.save(path.parent)
-    record = {"version": VERSION, "shard": Shard(prefix).fingerprint(), "tokenizer": tokenizer.fingerprint}
-    path.write_text(json.dumps(record, indent=2) + "\n")
+    write_versioned(
+        LocalPlace(path), VERSION, {"shard": Shard(prefix).fingerprint(), "tokenizer": tokenizer.fingerprint}
+    )
 
 
 def recorded_tokenizer(prefix: str) -> Tokenizer | None:
@@ -43,13 +44,9 @@ def recorded_tokenizer(prefix: str) -> Tokenizer | None:
 
 def _read_record(shard: Shard, path: Path, folder: str) -> Tokenizer:
     remedy = f"run `raymega prepare` again, or delete {folder} and set data.tokenizer"
-    try:
-        record = json.loads(read_text(path, limit=2**20, what="tokenizer record"))
-        if record["version"] != VERSION:
-            raise DataError(f"{path} has format version {record['version']}, not {VERSION}; upgrade raymega")
-        shard_fingerprint, tokenizer_fingerprint = record["shard"], record["tokenizer"]
-    except (json.JSONDecodeError, KeyError, TypeError):
-        raise DataError(f"{path} is damaged; {remedy}") from None
+    shard_fingerprint, tokenizer_fingerprint = read_versioned(
+        LocalPlace(path), VERSION, itemgetter("shard", "tokenizer"), remedy
+    )
     if shard_fingerprint != shard.fingerprint():
         raise DataError(f"{shard.prefix}.bin or .idx was replaced after its tokenizer was recorded; {remedy}")
     tokenizer = load_tokenizer(folder)

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 from raymega.config.schema import BertTask, Config
 from raymega.data.assemble import Part, assemble
 from raymega.data.chunks import Chunks
-from raymega.data.corpus import closing_token, open_corpus, read_ids, special_id
+from raymega.data.corpus import open_corpus, read_ids, special_id, trailer_length
 from raymega.data.files import formats
-from raymega.data.indexed import Shard
+from raymega.data.indexed import Excerpt, Shard
 from raymega.data.sample import Datasets, Sample, Split
 from raymega.data.stream import Pick
 from raymega.data.tokenizer import Role
@@ -48,7 +48,7 @@ def load(config: Config) -> Datasets:
     starts_word = ~tokenizer.continues_word() if task.whole_word else np.ones(tokenizer.vocab_size, np.bool_)
 
     def make_part(shard: Shard, documents: range, split: Split) -> Part:
-        trailer = int(closing_token(shard) in {tokenizer.special("eod"), sep_id} - {None})
+        trailer = trailer_length(shard, tokenizer)
         chunks = Chunks(shard, documents, target, min_sentences=2 if paired else 1, trailer=trailer)
         if obstacle := _obstacle(chunks, task):
             return Part(None, obstacle)
@@ -104,25 +104,24 @@ class BertSource:
 
     def sample(self, pick: Pick, draws: Draws) -> Sample:
         segments, label = self._segments(pick.slot, draws.start(pick.sample_key))
-        pieces = [read_ids(self.chunks.shard, each.start, each.stop, self.masker.vocab_size) for each in segments]
-        first_length = len(pieces[0])
-        ids = np.full(1 + sum(map(len, pieces)) + len(pieces), self.sep_id, np.int64)
-        ids[0] = self.cls_id
-        ids[1 : 1 + first_length] = pieces[0]
+        origins = [Excerpt(self.chunks.shard, each.start, each.stop) for each in segments]
+        first, *second = [read_ids(*excerpt, self.masker.vocab_size) for excerpt in origins]
+        text, cut = np.concatenate((first, *second)), len(first)
+        ids = np.empty(len(text) + 1 + len(segments), np.int64)
+        ids[0], ids[1 : cut + 1], ids[cut + 1], ids[-1] = self.cls_id, first, self.sep_id, self.sep_id
         types = np.zeros(len(ids), np.int64)
-        if label is not None:
-            ids[first_length + 2 : -1] = pieces[1]
-            types[first_length + 2 :] = 1
+        starts_word = self.starts_word.take(text)
+        starts_word[0] = True  # a segment may have been cut inside a word
+        if second:
+            ids[cut + 2 : -1], types[cut + 2 :], starts_word[cut] = second[0], 1, True
 
-        starts_word = self.starts_word[np.concatenate(pieces)]
-        starts_word[0] = starts_word[-len(pieces[-1])] = True  # a segment may have been cut inside a word
         chosen = self.masker.choose(starts_word, self.masker.budget(len(ids)), draws)
-        wanted = np.array([0, *(place + 1 if place < first_length else place + 2 for place in chosen)], np.int64)
-        labels = ids[wanted]
+        wanted = np.array([0] + [place + 1 if place < cut else place + 2 for place in chosen], np.int64)
+        labels = ids.take(wanted)
+        ids.put(wanted, [self.cls_id, *self.masker.hide(labels.tolist()[1:], draws)])
         labels[0] = -1
-        ids[wanted[1:]] = self.masker.hide(labels[1:].tolist(), draws)
 
-        sample = Sample(ids, {"labels": labels}, {"lm": len(chosen)}, wanted=wanted, types=types)
+        sample = Sample(ids, {"labels": labels}, {"lm": len(chosen)}, wanted=wanted, types=types, origins=origins)
         if label is not None:
             sample.fields["sentence_label"] = np.array([label], np.int64)
             sample.counts["sentence"] = 1
@@ -130,7 +129,7 @@ class BertSource:
 
     def _segments(self, slot: int, draws: Draws) -> tuple[tuple[range, ...], int | None]:
         """Return the sample's text, and its sentence label if it has one."""
-        shorten, length, cut, coin, other, trim_first, trim_second = draws.uniform(7).tolist()
+        shorten, length, cut, coin, other, trim_first, trim_second = draws.uniform(7)
         chunk, limit = self.chunks[slot], self.chunks.target
         if shorten < self.task.short_seq_prob:
             limit = _MIN_TEXT_TOKENS + int(length * (limit - _MIN_TEXT_TOKENS + 1))

@@ -9,8 +9,9 @@ from torch import Tensor
 from raymega.config.architecture import Architecture
 from raymega.model.block import ACTIVATIONS
 from raymega.model.inputs import Inputs, Kernels
-from raymega.model.layers import VOCAB_MULTIPLE, Linear, Norm, Vocabulary
+from raymega.model.layers import Linear, Norm, Vocabulary
 from raymega.model.loss import token_losses
+from raymega.model.sizes import VOCAB_MULTIPLE
 from raymega.model.transformer import Head, Scores
 from raymega.parallel.mesh import Group
 from raymega.parallel.spec import ParamSpec

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from raymega.config.schema import BertTask, Config, DataConfig
 from raymega.data.assemble import check_weights
 from raymega.data.blend import Blend, quotas
-from raymega.data.corpus import agreed_tokenizer, vocabulary_sizes
+from raymega.data.corpus import agreed_tokenizer, preview, vocabulary_sizes
 from raymega.data.premasked import PremaskedFile, PremaskedSource
 from raymega.data.sample import Datasets, Split
 from raymega.data.stream import Stream
-from raymega.data.tokenizer import Tokenizer
 from raymega.errors import ConfigError, DataError
 from raymega.keys import derive
 from raymega.storage import place
@@ -20,7 +19,6 @@ Files = list[PremaskedFile]
 _MASKING_KEYS = ("mask_prob", "max_ngram", "whole_word", "short_seq_prob")
 _UNSHUFFLED = 2**63  # a shuffle block above any size: the stream visits the slots in order
 _CHECKED_ROWS = 256
-_PREVIEW_TOKENS = 40
 _TEST = re.compile(r"(?<![a-z])test(?![a-z])")
 
 
@@ -59,7 +57,8 @@ def load(config: Config) -> Datasets:
     ]
     if tokenizer is not None:
         fingerprint["tokenizer"] = tokenizer.fingerprint
-        notes.append(_preview(every[0], tokenizer))
+        block = every[0].read(0, 1, tokenizer.vocab_size)
+        notes.append(preview(block.file, block.ids[0, : block.lengths.item(0)], tokenizer))
     return Datasets(train, valid, test, vocab_size, tokenizer, fingerprint, tuple(notes))
 
 
@@ -130,9 +129,3 @@ def _remarks(task: BertTask, data: DataConfig, valid: Stream | None) -> list[str
     if valid is None:
         notes.append("There is no validation data; to get some, add `test` shards, or set data.eval_paths.")
     return notes
-
-
-def _preview(each: PremaskedFile, tokenizer: Tokenizer) -> str:
-    block = each.read(0, 1, tokenizer.vocab_size)
-    text = tokenizer.decode(block.ids[0, : min(block.lengths.item(0), _PREVIEW_TOKENS)].tolist())
-    return f"{each.file.name} records no tokenizer. If this, its start, is gibberish, correct data.tokenizer: {text!r}"

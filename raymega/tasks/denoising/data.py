@@ -8,19 +8,17 @@ from numpy.typing import NDArray
 from raymega.config.schema import Config, DenoisingTask
 from raymega.data.assemble import Part, assemble
 from raymega.data.chunks import Chunks
-from raymega.data.corpus import Corpus, closing_token, open_corpus, read_ids
-from raymega.data.indexed import Shard
+from raymega.data.corpus import Corpus, open_corpus, read_ids, trailer_length
+from raymega.data.indexed import Excerpt, Shard
 from raymega.data.sample import Datasets, Sample, Split
 from raymega.data.split import token_range
 from raymega.data.stream import Pick
 from raymega.data.tokenizer import Tokenizer
 from raymega.errors import ConfigError
 from raymega.keys import Draws
-from raymega.tasks.denoising.markers import DENOISERS, Markers, add_markers, decoder_start_id, end_id
+from raymega.tasks.denoising.markers import DENOISERS, Markers, add_markers
 from raymega.tasks.denoising.mixture import Denoiser, check_sentinels, mixture
 from raymega.tasks.denoising.spans import Corruption, Longs, corrupt, pivot
-
-__all__ = ["DENOISERS", "decoder_start_id", "end_id", "load"]
 
 MIN_SEQ_LEN = 8
 _MIN_TEXT_TOKENS = 2
@@ -45,8 +43,7 @@ def load(config: Config) -> Datasets:
         if task.cross_documents:
             texts = Stretches(token_range(shard, documents), longest)
         else:
-            trailer = int(closing_token(shard) in {tokenizer.special("eod"), tokenizer.special("sep")} - {None})
-            texts = Chunks(shard, documents, longest, trailer=trailer)
+            texts = Chunks(shard, documents, longest, trailer=trailer_length(shard, tokenizer))
         if not texts:
             return Part(None, f"the {len(documents):,} documents of that split are all empty; add text")
         return Part(DenoisingSource(shard, texts, noise, task.short_seq_prob))
@@ -92,7 +89,7 @@ class Noise:
     seq_len: int
 
     def apply(self, text: Longs, draws: Draws) -> Sample:
-        which, where = draws.uniform(2).tolist()
+        which, where = draws.uniform(2)
         denoiser, markers = self._denoiser(which), self.markers
         if denoiser.corruption is None:
             cut = pivot(len(text), self.prefix_mean, where)
@@ -138,10 +135,12 @@ class DenoisingSource:
         return len(self.texts)
 
     def sample(self, pick: Pick, draws: Draws) -> Sample:
-        shorten, length, shift = draws.start(pick.sample_key).uniform(3).tolist()
+        shorten, length, shift = draws.start(pick.sample_key).uniform(3)
         whole, limit = self.texts[pick.slot], self.noise.longest
         if shorten < self.short_seq_prob:
             limit = _MIN_TEXT_TOKENS + int(length * (limit - _MIN_TEXT_TOKENS + 1))
         start = whole.start + int(shift * (max(0, whole.stop - whole.start - limit) + 1))
-        text = read_ids(self.shard, start, min(whole.stop, start + limit), len(self.noise.starts_word))
-        return self.noise.apply(text, draws)
+        excerpt = Excerpt(self.shard, start, min(whole.stop, start + limit))
+        sample = self.noise.apply(read_ids(*excerpt, len(self.noise.starts_word)), draws)
+        sample.origins = (excerpt,)
+        return sample

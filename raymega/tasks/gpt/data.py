@@ -7,7 +7,7 @@ import numpy as np
 from raymega.config.schema import Config, GptTask
 from raymega.data.assemble import Part, assemble
 from raymega.data.corpus import closing_token, open_corpus, read_ids, special_id
-from raymega.data.indexed import Shard
+from raymega.data.indexed import Excerpt, Shard
 from raymega.data.sample import Datasets, Sample, Split
 from raymega.data.split import token_range
 from raymega.data.stream import Pick
@@ -63,8 +63,9 @@ class GptSource:
         return self.windows.size
 
     def sample(self, pick: Pick, draws: Draws) -> Sample:
-        tokens = read_ids(self.shard, *self.windows.span(pick.slot, pick.epoch_key), self.num_ids)
-        sample = Sample(tokens[:-1], {"labels": tokens[1:]}, {"lm": len(tokens) - 1})
+        excerpt = Excerpt(self.shard, *self.windows.span(pick.slot, pick.epoch_key))
+        tokens = read_ids(*excerpt, self.num_ids)
+        sample = Sample(tokens[:-1], {"labels": tokens[1:]}, {"lm": len(tokens) - 1}, origins=(excerpt,))
         if self.eod_id is not None:
             self._mark_documents(sample)
         return sample

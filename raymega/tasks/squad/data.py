@@ -1,13 +1,15 @@
 """From SQuAD files to the three datasets, with a report of the rows that are wrong."""
 
+import hashlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import fields
 
-from raymega.config.schema import Config, DataConfig, SquadTask
+from raymega.config.schema import Config, DataConfig, RunConfig, SquadTask
 from raymega.data.blend import Blend
+from raymega.data.corpus import vocabulary_sizes
 from raymega.data.sample import Datasets, Split
-from raymega.data.split import SPLITS, parse_split, split_documents
+from raymega.data.split import SPLITS, shares_of, split_documents
 from raymega.data.stream import Stream
 from raymega.data.tokenizer import Tokenizer, load_tokenizer
 from raymega.errors import ConfigError, DataError
@@ -36,18 +38,25 @@ def load(config: Config) -> Datasets:
     parts, notes = _divide(data, list(files.values()), list(eval_files.values()))
     windows = _training(config, task, parts["train"], tokenizer)
     valid, test = (_held_out(config, task, parts[split], tokenizer) for split in ("valid", "test"))
+    if config.run.eval_samples != RunConfig.eval_samples:
+        notes.append("run.eval_samples is not used: every held-out question is scored.")
     if task.null_threshold is not None and not any(q.v2 for q in _questions(parts["valid"] + parts["test"])):
         raise ConfigError("task.null_threshold has no effect here, since no held-out question is v2.0; remove it")
     return Datasets(
         train=Stream([windows], Blend([1]), windows.size, derive(config.train.seed, "data", "train")),
         valid=valid,
         test=test,
-        vocab_size=config.model.vocab_size or tokenizer.vocab_size,
+        vocab_size=vocabulary_sizes(config.model.vocab_size, tokenizer, data.paths[0])[1],
         tokenizer=tokenizer,
         fingerprint={key: file.fingerprint() for key, file in (files | eval_files).items()}
-        | {"tokenizer": tokenizer.fingerprint},
+        | {"tokenizer": tokenizer.fingerprint, "tokenizer.output": _digest(windows)},
         notes=(*notes, *_remarks(config, windows, valid)),
     )
+
+
+def _digest(windows: Windows) -> str:
+    """The files and the vocabulary do not show a changed data.lowercase; the ids do."""
+    return hashlib.sha256(windows.contexts.values.astype("<i4").tobytes()).hexdigest()[:32]
 
 
 def _refuse_other_keys(data: DataConfig) -> None:
@@ -57,7 +66,7 @@ def _refuse_other_keys(data: DataConfig) -> None:
 
 
 def _tokenizer(config: Config) -> Tokenizer:
-    data, rows = config.data, config.model.vocab_size
+    data = config.data
     if data.tokenizer is None:
         raise ConfigError(
             "task.kind=squad reads text, so it needs a tokenizer; set data.tokenizer to the one that the model was "
@@ -68,10 +77,6 @@ def _tokenizer(config: Config) -> Tokenizer:
         raise DataError(
             f"task.kind=squad needs a cls and a sep token, which {data.tokenizer} lacks; use a BERT tokenizer"
         )
-    if rows is not None and rows < tokenizer.vocab_size:
-        raise ConfigError(
-            f"model.vocab_size={rows} is below the tokenizer's {tokenizer.vocab_size}; raise it, or leave it null"
-        )
     return tokenizer
 
 
@@ -80,11 +85,7 @@ def _divide(
 ) -> tuple[dict[Split, list[Paragraph]], list[str]]:
     """Return each split's paragraphs, and a report on each file."""
     parts: dict[Split, list[Paragraph]] = {split: [] for split in SPLITS}
-    shares, notes = parse_split(data.split), []
-    if eval_files:
-        shares = (1.0, 0.0, 0.0)
-        if data.split != DataConfig.split:
-            notes.append(f"data.split={data.split} is not used: with data.eval_paths, all of data.paths is trained on.")
+    shares, notes = shares_of(data)
     for file, its_shares in [*((f, shares) for f in files), *((f, (0.0, 1.0, 0.0)) for f in eval_files)]:
         units, how = file.articles, " (split by article)" * (max(its_shares) < 1)
         cut = split_documents(its_shares, len(units))

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from raymega.data.cache import Snapshot
+from raymega.display import format_bytes
 from raymega.errors import DataError, UserError
 from raymega.storage import object_place
-from raymega.text import format_bytes, read_text
+from raymega.text import read_text
 
 MAX_FILE_BYTES = 2**28
 

@@ -45,6 +45,7 @@ class Windows:
 
     contexts: Ragged
     questions: Ragged
+    names: Sequence[str]  # [questions]: their ids in the file
     paragraph: Ints  # [questions]: the context of each
     answer: Ints  # [questions, 2]: the first and last token of the answer in the context; negative if there are none
     owner: Ints  # [windows]: the question of each
@@ -70,7 +71,8 @@ class Windows:
             span = [lead + first - start, lead + last - start] if start <= first and last < stop else [0, 0]
         fields: dict[str, NDArray[np.generic]] = {"span": np.array([span]), "length": np.array([len(ids)])}
         types = (np.arange(len(ids)) >= lead).astype(np.int8)
-        return Sample(ids, fields, {"span": int(span[0] != NO_LABEL)}, types=types)
+        origin = f"question {self.names[question]}, context tokens {start} to {stop - 1}"
+        return Sample(ids, fields, {"span": int(span[0] != NO_LABEL)}, types=types, origins=(origin,))
 
     def lead(self, question: int) -> int:
         """Return how many tokens come before the context in a question's windows."""
@@ -115,7 +117,8 @@ def build_windows(
     paragraph = np.array([number for number, _ in asked], np.int32)
     answer = np.array([_answer_tokens(question, offsets[number]) for number, question in asked], np.int32)
     owner, extent = _slide(contexts.lengths[paragraph], room, min(task.stride, seq_len))
-    return Windows(contexts, questions, paragraph, answer, owner, extent, cls_id, sep_id), offsets
+    names = [question.id for _, question in asked]
+    return Windows(contexts, questions, names, paragraph, answer, owner, extent, cls_id, sep_id), offsets
 
 
 def _encode_contexts(texts: Sequence[str], tokenizer: Tokenizer) -> tuple[Ragged, Ragged]:

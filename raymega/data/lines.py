@@ -1,0 +1,47 @@
+"""Lines and field names of text files, as every streaming reader takes them."""
+
+import io
+from collections.abc import Iterable, Iterator
+from typing import IO
+
+# A tokenizer needs about 100 bytes of memory for each character of the document that it is working on.
+MAX_CHARACTERS = 2**24
+TOO_LONG = f"over the limit of {MAX_CHARACTERS:,} characters for a line or document"
+
+Lines = Iterator[tuple[int, str | None]]
+
+
+def numbered_lines(stream: IO[bytes], encoding: str) -> Lines:
+    """Yield each line with its number, or None for one over the limit. Bad bytes become lone surrogates."""
+    text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
+    number = 0
+    try:
+        while line := text.readline(MAX_CHARACTERS + 1):
+            number += 1
+            if len(line) <= MAX_CHARACTERS or line[-1] == "\n":
+                yield number, line.removeprefix("\ufeff")  # files joined with `cat` have marks in the middle
+                continue
+            yield number, None
+            while line and line[-1] != "\n":
+                line = text.readline(2**20)
+    finally:
+        if not stream.closed:
+            text.detach()  # or it would close the caller's stream
+
+
+def is_unicode(text: str) -> bool:
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False
+
+
+def match_key(key: str, names: Iterable[str]) -> list[str]:
+    """Return the names that spell `key`: exactly, or failing that, but for letter case and surrounding spaces."""
+    near = [name for name in names if name.strip().casefold() == key.casefold()]
+    return [name for name in near if name == key] or near
+
+
+def missing_key(key: str | int, kind: str, names: Iterable[str], remedy: str) -> str:
+    found = ", ".join(repr(name[:30]) for name in list(names)[:12]) or "none"
+    return f"no {kind} {key!r} (found {found}); {remedy}"

@@ -1,0 +1,1 @@
+"""Looking into corpora, checkpoints and runs, from any process. Nothing here imports torch or Ray."""

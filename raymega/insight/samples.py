@@ -1,0 +1,55 @@
+"""A sample as text: what the model sees, what it must predict, and where that came from."""
+
+from typing import Any
+
+import numpy as np
+
+from raymega.data.indexed import Excerpt
+from raymega.data.sample import Ints, Sample
+from raymega.data.tokenizer import Tokenizer
+from raymega.tasks.squad.windows import NO_LABEL
+
+_MOST_VALUES = 16  # of a field that is shown as numbers
+
+
+def describe_sample(sample: Sample, position: int, tokenizer: Tokenizer | None, causal: bool) -> dict[str, Any]:
+    fields, ids = dict(sample.fields), sample.ids
+    shown = {"position": position, "sources": list(map(_source, sample.origins)), "input": spell(ids, tokenizer)}
+    labels: Any = fields.pop("labels") if "lm" in sample.counts and "labels" in fields else None
+    if labels is not None and sample.decoder_ids is not None:
+        fields.pop("denoiser", None)  # the input starts with its token
+        shown["target"] = spell(labels, tokenizer)
+    elif labels is not None and not causal:
+        places = np.arange(len(ids)) if sample.wanted is None else sample.wanted
+        places, labels, original = places[labels >= 0], labels[labels >= 0], ids.copy()
+        original[places] = labels
+        shown["original"] = spell(original, tokenizer)
+        shown["masks"] = [
+            {"at": int(at), "shown": _token(ids[at], tokenizer), "label": _token(label, tokenizer)}
+            for at, label in zip(places, labels, strict=True)
+        ]
+    elif "span" in fields:
+        first, last = fields.pop("span")[0].tolist()
+        fields.pop("length", None)
+        shown["answer"] = spell(ids[first : last + 1], tokenizer) if first not in (0, NO_LABEL) else None
+    shown["fields"] = {name: values.tolist() for name, values in fields.items() if values.size <= _MOST_VALUES}
+    return shown | {"ids": ids.tolist(), "labels": None if labels is None else labels.tolist()}
+
+
+def spell(ids: Ints, tokenizer: Tokenizer | None) -> str:
+    return " ".join(map(str, ids.tolist())) if tokenizer is None else tokenizer.decode(ids.tolist())
+
+
+def _token(index: np.integer, tokenizer: Tokenizer | None) -> str:
+    return str(index) if tokenizer is None else tokenizer.token(int(index))
+
+
+def _source(origin: Excerpt | str) -> dict[str, Any]:
+    if isinstance(origin, str):
+        return {"name": origin}
+    documents = origin.documents
+    return {
+        "name": origin.shard.prefix,
+        "documents": [documents[0], documents[-1]],
+        "tokens": [origin.start, origin.stop - 1],
+    }

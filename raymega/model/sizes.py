@@ -1,0 +1,6 @@
+"""Sizes that the kernels work in, and that the memory estimate must agree with. Imports no torch."""
+
+VOCAB_MULTIPLE = 64  # rows on each rank; GPUs multiply unaligned matrices slowly
+QUERY_BLOCK = 128  # of keyed attention. It is part of the masks' definition: changing it changes every run
+CPU_CHUNK, GPU_CHUNK = 512, 8192  # tokens whose logits exist at once
+CPU_TILE = 1024  # vocabulary rows in a tile of logits, which should stay in the cache

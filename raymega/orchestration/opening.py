@@ -1,0 +1,125 @@
+"""Opening a run under either launcher: its lock, its mirrors, and its last words."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from raymega import __version__
+from raymega.engine.job import Job
+from raymega.engine.messages import File
+from raymega.errors import CheckpointError, Interrupted
+from raymega.insight.history import History
+from raymega.insight.page import render
+from raymega.insight.status import headline
+from raymega.patience import patiently
+from raymega.run.folder import REPORT, refuse_foreign
+from raymega.run.lock import RunLock
+from raymega.run.resume import find_origin
+from raymega.run.run import Run
+from raymega.storage import place
+from raymega.tracking.console import ConsoleReporter
+from raymega.tracking.dllogger import DlloggerReporter
+from raymega.tracking.mlflow import MlflowReporter
+from raymega.tracking.pulse import Pulse, PulseReporter
+from raymega.tracking.reporter import Reporter, Status
+
+
+@dataclass(frozen=True)
+class Parent:
+    """The MLflow run of the sweep that a run belongs to."""
+
+    uri: str
+    identity: str
+
+
+@contextlib.contextmanager
+def open_run(
+    job: Job, reporters: Sequence[Reporter] = (), quiet: bool = False, parent: Parent | None = None
+) -> Iterator[Run]:
+    """Lock the run folder and start its mirrors; on leaving, record a true final status. A refusal changes nothing."""
+    folder = place(job.config.run.dir)
+    with contextlib.ExitStack() as stack:
+        try:
+            refuse_foreign(folder)
+            find_origin(job, {})
+            lock = RunLock(folder)
+            stack.callback(lock.release)
+            run = Run(job, lock)
+        except OSError as error:
+            raise CheckpointError(f"run.dir={folder} cannot be used: {error}") from None
+        run.recorder.reporters += [] if quiet else [ConsoleReporter(job.steps, job.config.run.log_every)]
+        run.mlflow = _mlflow(run, parent)
+        run.pulse = _pulse(run, lock)
+        # They close in reverse, so MLflow gets the last pulse.
+        run.recorder.reporters += filter(None, [*reporters, run.mlflow, _dllogger(run, lock), run.pulse])
+        run.recorder.event("open", f"raymega {__version__} opened the run.", step=run.step)
+        for note in job.data.notes:
+            run.recorder.event("data", note)
+        status: Status = "failed"
+        try:
+            yield run
+            status = "finished" if run.step >= job.steps else "stopped"
+            run.recorder.event("end", f"{status.capitalize()} at step {run.step}.", step=run.step, status=status)
+        except BaseException as error:
+            status = "interrupted" if isinstance(error, Interrupted | KeyboardInterrupt) else "failed"
+            message = f"{status.capitalize()} at step {run.step}."
+            run.recorder.event("end", message, step=run.step, status=status, error=str(error))
+            raise
+        finally:
+            try:
+                _write_report(run, lock)
+            finally:
+                run.recorder.close(status)
+
+
+def _write_report(run: Run, lock: RunLock) -> None:
+    """An evaluation has nothing to report, and a store that is down is not waited for."""
+
+    def write() -> None:
+        if lock.held():
+            history = History.of(run.dir, run.job.config, run.recorder.events(), run.recorder.history())
+            run.handle(File(REPORT, render(history).encode(), attach=True))
+
+    if run.job.steps:
+        try:
+            patiently(write, run.dir, at_most=0)
+        except (OSError, ImportError) as error:
+            run.recorder.warn("report", f"{REPORT} was not written ({error}); `raymega report` makes it.")
+
+
+def _pulse(run: Run, lock: RunLock) -> PulseReporter:
+    def mirror(pulse: Pulse) -> None:
+        if run.mlflow is not None:
+            run.mlflow.show_progress(headline(pulse))
+
+    pulse = Pulse(run.job.steps, run.job.config.cluster.hang_seconds)
+    return PulseReporter(run.dir, pulse, run.recorder.history(), lock.held, mirror)
+
+
+def _dllogger(run: Run, lock: RunLock) -> Reporter | None:
+    if not (name := run.job.config.run.dllogger):
+        return None
+    return DlloggerReporter(
+        file=place(name) if name.startswith(("/", "~")) or "://" in name else run.dir / name,
+        params=run.recipe,
+        epoch_size=run.job.data.train.size,
+        history=run.recorder.history,
+        warn=lambda message: run.recorder.warn("dllogger", message),
+        owned=lock.held,
+    )
+
+
+def _mlflow(run: Run, parent: Parent | None) -> MlflowReporter | None:
+    if run.tracking_uri is None:
+        return None
+    return MlflowReporter(
+        uri=parent.uri if parent else run.tracking_uri,
+        parent=parent.identity if parent else None,
+        experiment=run.job.config.run.experiment,
+        name=run.dir.name,
+        identity=run.info.identity,
+        params={key: value for key, value in run.recipe.items() if key not in run.job.data.fingerprint},
+        tags={"raymega.version": __version__, "raymega.run_dir": str(run.dir)},
+        history=run.recorder.history,
+        warn=lambda message: run.recorder.warn("mlflow", message),
+    )
