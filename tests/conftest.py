@@ -25,8 +25,3 @@ def ray_cluster():
 @pytest.fixture(scope="session")
 def corpus(tmp_path_factory):
     return write_corpus(tmp_path_factory.mktemp("corpus"))
-
-
-def pytest_collection_modifyitems(items):
-    """Dry runs go last: they reserve more address space than there is memory, after which a fork can be refused."""
-    items.sort(key=lambda item: "dry_run" in item.nodeid)

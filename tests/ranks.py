@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import traceback
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
 import torch.distributed as dist
@@ -55,6 +56,11 @@ def on_ranks(size, function, *args, **kwargs):
         for process in processes:
             process.kill()
             process.join()
+
+
+def in_another_process(function, *args):
+    with ProcessPoolExecutor(1, _CONTEXT) as pool:
+        return pool.submit(function, *args).result()
 
 
 def train_on_ranks(size, config, **kwargs):

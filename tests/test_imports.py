@@ -11,20 +11,20 @@ import raymega
 
 ROOT = Path(raymega.__file__).parent
 ORDER = [
-    "errors keys",
+    "errors keys display cores",
     "patience",
     "text storage",
-    "config",
+    "config versioned",
     "data parallel importers",
     "prepare model optim checkpoint",
     "tasks convert",
     "engine exporter",
     "tracking",
     "run",
-    "search",
+    "search insight",
     "orchestration",
     "planner rehearsal",
-    "cli",
+    "cli toolkit",
     "__init__ __main__",
 ]
 LEVEL = {name: level for level, names in enumerate(ORDER) for name in names.split()}
@@ -52,6 +52,7 @@ def test_imports_point_one_way():
     ("module", "absent"),
     [
         ("raymega.cli.main", "torch ray numpy mlflow"),
+        ("raymega.insight.inspect, raymega.insight.report, raymega.insight.status", "torch ray mlflow"),
         ("raymega.planner.report", "torch ray mlflow transformers"),
         ("raymega.orchestration.supervisor", "torch mlflow transformers"),
         ("raymega.orchestration.rank", "ray mlflow pandas transformers torch._dynamo"),

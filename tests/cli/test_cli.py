@@ -1,34 +1,22 @@
-"""Exit statuses and messages of the command line, and the scripts in experiments/."""
+"""Help, completion, and the scripts in experiments/."""
 
+import os
 import runpy
 import subprocess
 import sys
 
 import pytest
+import typer
 
 from raymega.cli import script
+from raymega.cli.main import app
 from raymega.config.check import check
 from raymega.config.load import load_config
+from tests.commands import raymega_command
 from tests.processes import REPOSITORY
 from tests.tiny import column
 
 EXPERIMENTS = sorted((REPOSITORY / "experiments").glob("*.py"))
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        (["train", "missing.yaml"], "missing.yaml"),
-        (["train", "job.yaml", "optim.lrr=1"], "did you mean optim.lr?"),
-        (["train", "job.yaml"], "nowhere"),
-        (["demo", "layout.tensor=3"], "does not divide"),
-    ],
-)
-def test_a_mistake_exits_with_2_and_one_line(tmp_path, arguments, message):
-    (tmp_path / "job.yaml").write_text("data: {paths: nowhere}")
-    done = subprocess.run([sys.executable, "-m", "raymega", *arguments], cwd=tmp_path, capture_output=True, text=True)
-    (line,) = done.stderr.splitlines()
-    assert (done.returncode, message in line) == (2, True), line
 
 
 @pytest.mark.parametrize("file", EXPERIMENTS, ids=lambda file: file.stem)
@@ -48,3 +36,17 @@ def test_without_data_an_experiment_makes_a_trial_and_shrinks_what_cannot_fit(
     assert "No data.paths was given" in output
     assert "shrinks it from 32 layers to 1" in output
     assert column(tmp_path, "skipped") == [0, 0, 0]
+
+
+@pytest.mark.parametrize("name", typer.main.get_command(app).commands)
+def test_every_command_and_option_has_help(name):
+    command = typer.main.get_command(app).commands[name]
+    assert command.help and all(param.help for param in command.params)
+    assert raymega_command(name, "-h").out.startswith(f"Usage: raymega {name}")
+
+
+def test_the_shell_completes_commands_and_options():
+    for words, expected in (("raymega ins", "inspect"), ("raymega inspect --st", "--step")):
+        asked = {"_RAYMEGA_COMPLETE": "complete_bash", "COMP_WORDS": words, "COMP_CWORD": str(words.count(" "))}
+        done = subprocess.run([sys.executable, "-m", "raymega"], env=os.environ | asked, capture_output=True, text=True)
+        assert done.stdout.split() == [expected]

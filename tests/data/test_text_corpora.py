@@ -40,7 +40,10 @@ def documents(config):
         ("a.txt", "a b\r\n\n  \nc", {}),
         ("a.txt", "a b\nc\n".encode("utf-16"), {}),
         ("a", "title\na b\nc\n\n", {"format": "text", "header_lines": 1}),
-        ("a.csv", 'id,text\n1,"a\nb"\n\n2,c,d\n3,\n', {}),
+        ("a.csv", 'id,text\n1,"a\nb"\n\n2,c\n3,\n', {}),
+        ("a.csv", "Export;\r\n\r\nid;text\r\n1;a b\r\n;\r\n2;c\r\n".encode("utf-16"), {}),
+        ("é è.csv", "Export, March\nID; Text\n1; a b\n2; c\n", {"column": "text"}),
+        ("a.csv", "junk\nmore\n1,a b\n2,c,d\n", {"header_lines": 2}),
         ("a.tsv", "\ufefftext\tid\na b\t1\nc\t2\n", {"column": "text"}),
         ("a.csv", '"1;a b\n2;c\n', {"header_lines": 0, "separator": ";", "quoting": False}),
     ],
@@ -87,10 +90,13 @@ def test_text_takes_the_tokenizer_of_a_shard_beside_it(config, tmp_path):
         ("a.txt", b"a\nb \xe5\n", {}, "a.txt, line 2: not UTF-8"),
         ("a.txt", "a", {"column": 0}, "data.column has no effect"),
         ("a.csv", "id,text\n1,a\nb\n", {}, "a.csv, line 3: there is no column 1"),
-        ("a.csv", "id,text\n1,a\n", {"column": "body"}, "one of .'id', 'text'"),
+        ("a.csv", "id,text\n1,a\n", {"column": "body"}, "found 'id', 'text'.; set data.column"),
+        ("a.csv", "id,text\n1,a, b\n", {}, "line 2: more than the 2 fields"),
+        ("a.txt", "a\n" + "b" * (2**24 + 1), {}, "line 2: over the limit"),
         ("a.csv", 'id,text\n1,"a\n2,b\n', {}, "line 2: .*data.quoting=false"),
         ("a.csv", "a", {"separator": "||"}, "one character"),
     ],
+    ids=lambda value: str(value)[:30],
 )
 def test_refusals(config, name, content, keys, message):
     with pytest.raises((ConfigError, DataError), match=message):

@@ -176,3 +176,11 @@ def test_a_record_notices_that_its_shard_was_replaced(tokenizer, tmp_path):
     write_shard(prefix, [[[7, 9]]], tokenizer.vocab_size)
     with pytest.raises(DataError, match="was replaced"):
         recorded_tokenizer(prefix)
+
+
+def test_text_does_not_spell_the_special_tokens_of_another_tools_unigram_model(tmp_path):
+    entries = [("<pad>", 0.0), ("</s>", 0.0), ("<unk>", 0.0), *((piece, -5.0) for piece in "a/s>")]
+    backend = tokenizers.Tokenizer(tokenizers.models.Unigram(entries, 2, False))  # as T5's, with no "<"
+    backend.add_special_tokens(["<pad>", "</s>", "<unk>"])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    assert load_tokenizer(tmp_path).encode_batch(["a</s>a"]) == [[3, 2, 4, 5, 6, 3]]

@@ -22,5 +22,8 @@ def test_a_window_gives_a_trace_for_each_rank_and_a_table(corpus, tmp_path):
     assert column(run, "mfu") == pytest.approx([2 * rate for rate in column(run, "tflops")])
     client = MlflowClient(summary.tracking_uri)
     (tracked,) = client.search_runs([client.get_experiment_by_name("raymega").experiment_id])
-    assert sorted(file.path for file in client.list_artifacts(tracked.info.run_id)) == [trace.name for trace in traces]
+    assert sorted(file.path for file in client.list_artifacts(tracked.info.run_id)) == [
+        "report.html",
+        *(trace.name for trace in traces),
+    ]
     assert len(traces) == 2

@@ -12,7 +12,8 @@ from raymega.engine.engine import Engine
 from raymega.errors import ConfigError, TrainingError
 from raymega.planner.calls import Call, check_agreement
 from raymega.planner.dry_run import dry_run
-from raymega.planner.sketch import sketch_job
+from raymega.planner.sketch import sketch
+from tests.ranks import in_another_process
 from tests.tiny import tiny_job
 
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
@@ -22,8 +23,8 @@ EXPERIMENTS = Path(__file__).parents[2] / "experiments"
     ("name", "size"), [("megatron_bert", 1), ("megatron_gpt", 2), ("bert_lans", 32), ("ul2", 96), ("squad", 8)]
 )
 def test_the_reference_jobs_agree_at_true_size(name, size):
-    job, _ = sketch_job(runpy.run_path(str(EXPERIMENTS / f"{name}.py"))["CONFIG"])
-    report = dry_run(job, size)
+    job = sketch(runpy.run_path(str(EXPERIMENTS / f"{name}.py"))["CONFIG"]).job
+    report = in_another_process(dry_run, job, size)  # after reserving that much address space, a fork can be refused
     assert set(report.ranks) == {0, size - 1}
     assert report.compared >= 2 * job.model.num_layers * (size > 1)
     if name == "ul2":  # 96 does not divide 2,080

@@ -15,11 +15,12 @@ from raymega.config.load import load_config
 from raymega.engine.engine import Engine
 from raymega.engine.footprint import Footprint
 from raymega.engine.kernels import choose_kernels
-from raymega.engine.memory import USABLE, Split, choose_micro_batch, fit_micro_batch, peak_memory
+from raymega.engine.memory import USABLE, Split, fit_micro_batch, peak_memory
+from raymega.engine.process import choose_micro_batch
 from raymega.engine.stages import build_stages, count_parameters
 from raymega.errors import UserError
 from raymega.parallel.mesh import Group, Mesh
-from raymega.planner.sketch import sketch_job
+from raymega.planner.sketch import sketch
 from tests.tiny import tiny_config, write_corpus
 
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
@@ -60,7 +61,8 @@ def test_each_stage_is_sized_as_it_is_built(kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_job_without_data_can_take_a_step(kind):
-    job, assumptions = sketch_job(small(kind))
+    made = sketch(small(kind))
+    job, assumptions = made.job, made.assumptions
     engine = Engine(job, Mesh())
     engine.initialise()
     assert 0 < engine.backward(engine.share.load(job.data.train, range(3))).loss < 10
@@ -121,7 +123,7 @@ def test_each_way_to_save_memory_does():
 
 
 def test_the_automatic_micro_batch_is_the_largest_that_fits():
-    job, _ = sketch_job(experiment("bert_large"))
+    job = sketch(experiment("bert_large")).job
     footprint, capacity = Footprint(job.config, job.model, gpu=True), 16 * 2**30
     size = fit_micro_batch(footprint, 1, capacity)
     chosen, larger = (peak_memory(footprint, Split.of(256, 1, each)).total for each in (size, size + 1))
@@ -131,5 +133,5 @@ def test_the_automatic_micro_batch_is_the_largest_that_fits():
 
 @pytest.mark.parametrize(("setting", "size"), [("pipeline=1", 64), ("pipeline=2", 16), ("micro_batch=100", 100)])
 def test_the_automatic_micro_batch_is_capped_and_fills_a_pipeline(setting, size):
-    job, _ = sketch_job(small("gpt", "train.global_batch=128", f"layout.{setting}"))
+    job = sketch(small("gpt", "train.global_batch=128", f"layout.{setting}")).job
     assert choose_micro_batch(job, Mesh()) == size

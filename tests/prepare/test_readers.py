@@ -5,9 +5,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from raymega.data.lines import MAX_CHARACTERS
 from raymega.errors import UserError
 from raymega.prepare.options import PrepareOptions
-from raymega.prepare.rows import MAX_CHARACTERS, Document
+from raymega.prepare.rows import Document
 from raymega.prepare.sentences import split_sentences
 from raymega.prepare.sources import RowStream, find_sources
 

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
+import raymega
 from raymega import patience, storage
 from raymega.checkpoint.store import Store
 from raymega.data.indexed import Shard
@@ -202,3 +203,12 @@ def test_credentials_in_an_address_are_refused_unseen():
     with pytest.raises(ConfigError, match="through the environment") as refusal:
         place("s3://name:hunter2@bucket/run")
     assert "hunter2" not in str(refusal.value)
+
+
+def test_status_report_and_inspect_read_a_run_in_a_bucket(corpus, bucket, losses):
+    folder = run(corpus, bucket).dir
+    found = raymega.status(folder)
+    assert (found["state"], found["step"], found["checkpoint"]["step"]) == ("finished", 8, 8)
+    assert (bucket / "run/report.html").read() == place(raymega.report(folder, f"{bucket}/a.html")["path"]).read()
+    assert raymega.inspect(folder)["damage"] is None
+    assert [raymega.inspect(folder, step=step)["loss"] for step in range(1, 9)] == losses

@@ -10,8 +10,8 @@ from raymega.config.schema import DenoisingTask
 from raymega.data.tokenizer import load_tokenizer, train_tokenizer
 from raymega.errors import ConfigError
 from raymega.keys import Draws, derive
-from raymega.tasks.denoising.data import decoder_start_id, end_id, load
-from raymega.tasks.denoising.markers import add_markers
+from raymega.tasks.denoising.data import load
+from raymega.tasks.denoising.markers import add_markers, decoder_start_id, end_id
 from raymega.tasks.denoising.mixture import mixture
 from raymega.tasks.denoising.spans import corrupt
 from tests.shared import golden

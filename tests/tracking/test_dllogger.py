@@ -1,7 +1,7 @@
 import json
 
 from raymega.engine.messages import Metrics
-from raymega.run.run import open_run
+from raymega.orchestration.opening import open_run
 from tests.tiny import events, tiny_job
 
 
