@@ -115,7 +115,7 @@ class _Stint:
         elif self.end is not None and (self.next is not None or self.end["status"] == "failed"):
             kind, cause = self.end["status"], self.end
         elif self.end is None and self.opens:
-            kind, cause = "driver lost", {"message": "The driver ended without a word.", "time": self.left_at}
+            kind, cause = "driver lost", {"message": "The driver died, or was killed.", "time": self.left_at}
         else:
             return None
         (idle, offline), uses = self._gap(), self.uses()

@@ -23,22 +23,24 @@ _UNLISTED = ("checkpoint", "data", "open")
 def render(history: History) -> str:
     import jinja2
 
+    accounts, steps = settle(history), history.steps
+    total = sum(accounts.worker_seconds.values())
+    decimals = 4 if total < 3600 else 2 if total < 360_000 else 0
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters |= {
         "across": lambda step: across(step, history.last_step),
         "clock": lambda time: f"{datetime.fromtimestamp(time, UTC):%d %b %H:%M:%S}",
         "count": lambda number: f"{number:,.0f}",
         "duration": format_duration,
-        "hours": lambda seconds: f"{seconds / 3600:,.0f}" if seconds >= 360_000 else f"{seconds / 3600:.3g}",
+        "hours": lambda seconds: f"{seconds / 3600:,.{decimals}f}",
         "value": format_value,
     }
-    accounts, steps = settle(history), history.steps
     listed = [event for event in history.events if event["event"] not in _UNLISTED]
     page = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8")).render(
         version=__version__,
         history=history,
         accounts=accounts,
-        total=sum(accounts.worker_seconds.values()),
+        total=total,
         ending=history.events[-1].get("status") if history.events else None,
         loss=next(iter(steps["loss"][np.isfinite(steps["loss"])][-1:].tolist()), None),
         tokens=steps["tokens"].sum(),
@@ -60,7 +62,13 @@ def _charts(history: History) -> list[Chart]:
 
     others = [name for record in history.evaluations[-1:] for name in scores(record) if not name.endswith("_loss")]
     found = [
-        chart("Loss; the dots are validation", last, steps["step"], steps["loss"], evaluated("valid_loss")),
+        chart(
+            "Loss" + "; the dots are validation" * bool(history.evaluations),
+            last,
+            steps["step"],
+            steps["loss"],
+            evaluated("valid_loss"),
+        ),
         chart("Workers", last, steps["step"], steps["workers"], zero=True),
         chart("Tokens a second", last, steps["step"], steps["tokens"] / steps["seconds"], zero=True),
         chart("Gradient norm", last, steps["step"], steps["grad_norm"], zero=True),
