@@ -76,8 +76,13 @@ class Classification:
         data = config.data
         if data.tokenizer is None or data.eval_paths is None:
             raise ConfigError("set data.eval_paths, and data.tokenizer unless model.init_from brings one")
+        for key in ("format", "header_lines", "column", "separator", "weights", "split", "shuffle_block", "merges"):
+            if getattr(data, key) != getattr(type(data), key):
+                raise ConfigError(f"data.{key} has no effect on this task; remove it")
         tokenizer = load_tokenizer(data.tokenizer, lowercase=data.lowercase)
-        train, valid = (self._read(paths, tokenizer, data.seq_len) for paths in (data.paths, data.eval_paths))
+        if tokenizer.special("cls") is None or tokenizer.special("sep") is None:
+            raise ConfigError(f"{data.tokenizer} has no cls and sep tokens; use a BERT tokenizer")
+        train, valid = (self._read(paths, tokenizer, data) for paths in (data.paths, data.eval_paths))
         digests = {"data.paths": train.digest(), "data.eval_paths": valid.digest(), "tokenizer": tokenizer.fingerprint}
         vocab_size = config.model.vocab_size or tokenizer.vocab_size
         return Datasets(shuffled(train, config.train.seed), valid, None, vocab_size, tokenizer, digests)
@@ -85,9 +90,11 @@ class Classification:
     def head(self, model, tensor, kernels):
         return Classifier(model, tensor, kernels, len(self.labels))
 
-    def _read(self, paths, tokenizer, seq_len):
+    def _read(self, paths, tokenizer, data):
         table = [
-            (f"{path}, line {line}", *cells) for path in paths for line, cells in read_csv(path, ["text", "label"])
+            (f"{path}, line {line}", *cells)
+            for path in paths
+            for line, cells in read_csv(path, ["text", "label"], quoting=data.quoting is not False)
         ]
         if not table:
             raise DataError(f"there are no rows in {', '.join(paths)}")
@@ -95,7 +102,7 @@ class Classification:
         for (where, _, label), ids in zip(table, tokenizer.encode_batch([row[1] for row in table]), strict=True):
             if label.strip() not in self.labels:
                 raise DataError(f"{where}: {label!r} is not in task.options.labels={list(self.labels)}; add it")
-            ids = [tokenizer.special("cls"), *ids[: seq_len - 2], tokenizer.special("sep")]
+            ids = [tokenizer.special("cls"), *ids[: data.seq_len - 2], tokenizer.special("sep")]
             rows.append((np.array(ids, np.int32), self.labels.index(label.strip()), where))
         return Labelled(rows)
 

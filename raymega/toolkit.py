@@ -46,9 +46,9 @@ __all__ = [
 ]
 
 
-def read_csv(path: str, columns: Sequence[str]) -> Iterator[tuple[int, list[str]]]:
+def read_csv(path: str, columns: Sequence[str], *, quoting: bool = True) -> Iterator[tuple[int, list[str]]]:
     """Yield each row's line number and its cells in the named columns, from a disk or object storage."""
-    return strict_rows(DataFile.find(path), Table(columns, "rename a column"))
+    return strict_rows(DataFile.find(path), Table(columns, "rename a column", quoting=quoting))
 
 
 def read_weights(run: str | os.PathLike[str]) -> dict[str, Array]:

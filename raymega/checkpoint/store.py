@@ -17,7 +17,8 @@ _OURS = re.compile(r"rank-\d{5,}-[0-9a-f]{8}\.safetensors|\.manifest\.json\.[0-9
 
 def run_of(checkpoint: Place) -> Place | None:
     """Return the run folder that a checkpoint is in, unless it was copied out."""
-    return checkpoint.parent.parent if checkpoint.parent.name == "checkpoints" else None
+    inside = checkpoint.parent.name == "checkpoints" and re.search(r"step-\d+\+*$", checkpoint.name)
+    return checkpoint.parent.parent if inside else None
 
 
 class Store:

@@ -1,5 +1,6 @@
 """The `raymega` command."""
 
+import io
 import sys
 from collections.abc import Callable
 from typing import Annotated
@@ -59,5 +60,7 @@ def _root(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a corpus may have letters that the terminal lacks
     with exit_status():
         app(without_local_rank(sys.argv[1:]), prog_name="raymega")

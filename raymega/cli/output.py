@@ -1,7 +1,6 @@
 """Printing a command's result, for a reader or for a program."""
 
 import json
-import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,6 +9,4 @@ from raymega.display import printable
 
 def show(data: Any, lines: Iterable[str], as_json: bool) -> None:
     """The lines may quote a user's files, so they are kept from steering the terminal."""
-    text = json.dumps(data) if as_json else "\n".join(map(printable, lines))
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    print(json.dumps(data) if as_json else "\n".join(map(printable, lines)), flush=True)

@@ -37,22 +37,27 @@ class _Mismatch(Exception):
 
 def decode(cls: type[T], data: Any, path: str = "") -> T:
     """Build the dataclass `cls` from nested mappings. `path` is its dotted key."""
+    return cls(**decode_fields(cls, data, path))
+
+
+def decode_fields(cls: type, data: Any, path: str) -> dict[str, Any]:
+    """Return the checked values of those fields of `cls` that `data` has."""
     data = {} if data is None else data
     if not isinstance(data, Mapping):
         raise SettingError(f"{path or 'the config'} must be a mapping of keys to values, not {_show(data)}", path)
-    fields = {field.name: field for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
+    fields = {field.name: field for field in dataclasses.fields(cls) if field.init}
     values = {}
     for name, value in data.items():
         key = _join(path, name)
         if name not in fields:
             raise SettingError(_unknown(key, path, fields), key)
-        hint = hints(cls)[name]  # type: ignore[arg-type]
+        hint = hints(cls)[name]
         try:
             values[name] = _convert(hint, value, key)
         except _Mismatch:
             raise SettingError(_mismatch(key, hint, value), key) from None
         _check_bounds(key, values[name], fields[name].metadata.get("bounds", {}))
-    return cls(**values)
+    return values
 
 
 def encode(value: Any) -> Any:
@@ -97,6 +102,8 @@ def describe(hint: Any) -> str:
     if origin is tuple:
         kind = "a list" if args[-1] is ... else "a pair" if len(args) == 2 else f"a list of {len(args)}"
         return f"{kind} (each {describe(args[0])})"
+    if origin is list:
+        return f"a list (each {describe(args[0])})"
     return _NAMES.get(hint, "a mapping")
 
 
@@ -127,6 +134,8 @@ def _convert(hint: Any, value: Any, key: str) -> Any:
         raise _Mismatch
     if origin is tuple:
         return _convert_list(args, value, key)
+    if origin is list:
+        return list(_convert_list((args[0], ...), value, key))
     if origin is dict and isinstance(value, Mapping):
         return {str(name): item for name, item in value.items()}
     return _convert_scalar(hint, value)
@@ -136,7 +145,8 @@ def _convert_list(args: tuple[Any, ...], value: Any, key: str) -> tuple[Any, ...
     items = value if isinstance(value, list | tuple) else [value]  # one path needs no brackets
     if args[-1] is not ... and len(items) != len(args):
         raise _Mismatch
-    return tuple(_convert(args[0], item, key) for item in items)
+    kinds = args[:1] * len(items) if args[-1] is ... else args
+    return tuple(_convert(kind, item, key) for kind, item in zip(kinds, items, strict=True))
 
 
 def _convert_scalar(hint: Any, value: Any) -> Any:

@@ -71,7 +71,8 @@ def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
         return decode(Config, data)
     except SettingError as error:
         place = f"{source}, line {lines[error.key]}: " if error.key in lines else ""
-        raise ConfigError(f"{place}{error}") from None
+        pasted = "; \\xa0 is a no-break space, so type an ordinary one there" * ("\\xa0" in str(error))
+        raise ConfigError(f"{place}{error}{pasted}") from None
 
 
 def _refuse_lookalikes(path: str) -> None:

@@ -158,7 +158,9 @@ class DataConfig:
     paths: tuple[str, ...] = setting((), "Prefixes of .bin and .idx pairs, or files of another `format`. Required.")
     format: DataFormat = setting("auto", "Megatron's shards, a record a line, or pre-masked; auto goes by the suffix.")
     header_lines: int | None = setting(None, "For text and csv: first lines to skip (0; up to the header).", at_least=0)
-    column: int | str | None = setting(None, "For csv: the text's column, by name or counted from 0 (1).", at_least=0)
+    column: int | str | None = setting(
+        None, "For csv: the text's column, by name or counted from 0 (text).", at_least=0
+    )
     separator: str | None = setting(None, "For csv: the character between columns (the one that the header has).")
     quoting: bool | None = setting(None, "For csv: a cell in double quotes may hold separators and newlines (true).")
     weights: tuple[float, ...] | None = setting(None, "Each path's share of samples (by size if null).", at_least=0)

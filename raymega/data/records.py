@@ -28,9 +28,9 @@ class Records:
         separator = "\t" if data.separator is None and file.name.lower().endswith(".tsv") else data.separator
         if separator is not None and (len(separator) != 1 or separator in '"\r\n'):
             raise ConfigError(f'data.separator={separator!r} must be one character, such as ";" or, for a tab, "\\t"')
-        if isinstance(data.column, str) and data.header_lines == 0:
-            raise ConfigError(f"data.column={data.column} is a name, and data.header_lines=0; give its number")
-        column, quoting = 1 if data.column is None else data.column, data.quoting is not False
+        column, quoting = "text" if data.column is None else data.column, data.quoting is not False
+        if isinstance(column, str) and data.header_lines == 0:
+            raise ConfigError(f"data.column={column} is a name, and data.header_lines=0; give its number")
         return cls(file, table=Table([column], "set data.column", separator, data.header_lines, quoting))
 
     def __iter__(self) -> Iterator[str]:
@@ -59,7 +59,9 @@ def _lines(file: DataFile) -> Iterator[tuple[int, str]]:
             for number, line in numbered_lines(raw, encoding):
                 if line is None:
                     raise DataError(f"{file.name}, line {number}: {TOO_LONG}; split it")
-                if "\0" in line or not is_unicode(line):
+                if "\0" in line:
+                    raise DataError(f"{file.name}, line {number}: a NUL character, which text does not have; remove it")
+                if not is_unicode(line):
                     raise DataError(f"{file.name}, line {number}: not UTF-8 text; save the file as that")
                 yield number, line
     except UnicodeError:

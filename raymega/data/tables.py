@@ -15,6 +15,7 @@ _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # in a table of one column, commas are text whether quoted or not
 _HEADER_SEARCH_LINES = 30
 
+_Header = tuple[str, list[str], list[int]]  # the delimiter, the header's cells and the columns' places
 Rows = Iterator[tuple[int, list[str] | str]]  # each record's first line number, with its cells or what is wrong
 
 
@@ -27,31 +28,37 @@ class Table:
     separator: str | None = None
     header_lines: int | None = None
     quoting: bool = True
+    forgiving: bool = False  # in TSV, take a stray quote for text
 
     def rows(self, path: str, lines: Lines) -> Rows:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
         if (found := self._header(path, lines)) is None:
             return
         delimiter, header, places = found
-        for number, cells in _records(_Feed(lines), delimiter, self.quoting):
-            if isinstance(cells, str):
+        for count, (number, cells) in enumerate(_records(_Feed(lines), delimiter, self.quoting, self.forgiving)):
+            if not (count or header or self.separator) and set(_DELIMITERS[1:]) & set("".join(cells[:1])):
+                yield number, "with no header, the separator cannot be told; set data.separator"
+            elif isinstance(cells, str):
                 yield number, cells
             elif cells == header or not "".join(cells).strip():
                 continue  # tables joined with `cat` repeat the header
             elif len(cells) <= max(places):
                 yield number, f"there is no column {max(places)}, counting from 0; is the separator another?"
             elif header and self.quoting and "".join(cells[len(header) :]).strip():
-                yield number, f"more than the {len(header)} fields of the header; is a quote missing?"
+                yield (
+                    number,
+                    f"more than the {len(header)} fields of the header; is a quote missing, or the header a title?",
+                )
             else:
                 yield number, [cells[place] for place in places]
 
-    def _header(self, path: str, lines: Lines) -> tuple[str, list[str], list[int]] | None:
-        """Consume lines through the header. Return the delimiter, the header's cells and the columns' places."""
+    def _header(self, path: str, lines: Lines) -> _Header | None:
+        """Consume lines through the header. Return None for a file with nothing in it."""
         if self.header_lines is None:
             candidates = islice(((number, line) for number, line in lines if line != "\n"), _HEADER_SEARCH_LINES)
         else:
             candidates = islice(deque(islice(lines, self.header_lines), maxlen=1), 1)
-        widest: list[str] = []
+        numbers, widest = [column for column in self.columns if isinstance(column, int)], list[str]()
         for number, line in candidates:
             if line is None:
                 raise DataError(f"{path}, line {number}: {TOO_LONG}")
@@ -61,8 +68,12 @@ class Table:
                     return self.separator or (delimiter if len(cells) > 1 else _NO_DELIMITER), cells, places
                 if _filled(widest) < 2 and _filled(cells) > _filled(widest):
                     widest = cells
-        numbers = [column for column in self.columns if isinstance(column, int)]
-        if self.header_lines is not None and len(numbers) == len(self.columns):
+            if numbers and self.header_lines is None and _filled(widest):  # only a name tells a header from a title
+                raise DataError(
+                    f"{path}, line {number}: the header has no column {numbers[0]}; if that line is a title, "
+                    "give data.column as a name, or set data.header_lines"
+                )
+        if numbers and self.header_lines is not None:
             return self.separator or ",", [], numbers
         if not _filled(widest):
             return None
@@ -76,7 +87,8 @@ class Table:
 
 def _place(column: str | int, header: list[str], where: str) -> int | None:
     if isinstance(column, int):
-        return column if _filled(header[column : column + 1]) else None  # a spreadsheet pads a title with empty cells
+        padded_title = len(header) > 1 and not _filled(header[1:])  # as a spreadsheet saves one
+        return column if column < len(header) and not padded_title else None
     names = match_key(column, header)
     if len(names) > 1:
         raise DataError(f"{where}: two columns are named {column!r}; rename one")
@@ -115,7 +127,7 @@ class _Feed:
         self._again.extendleft(reversed(self.record[1:]))
 
 
-def _records(feed: _Feed, delimiter: str, quoting: bool) -> Rows:
+def _records(feed: _Feed, delimiter: str, quoting: bool, forgiving: bool) -> Rows:
     """Yield each record's first line number with its cells, or with the reason that it has none."""
     parser = _parser(feed, delimiter, quoting, strict=True)
     while True:
@@ -129,7 +141,7 @@ def _records(feed: _Feed, delimiter: str, quoting: bool) -> Rows:
             number, line = feed.record[0]
             if line is None:
                 yield number, TOO_LONG
-            elif delimiter == "\t":  # most TSV has no quoting, and its quotes are text
+            elif delimiter == "\t" and forgiving:  # most TSV has no quoting, and its quotes are text
                 yield number, line.rstrip("\n").split("\t")
             else:
                 yield number, BAD_QUOTE

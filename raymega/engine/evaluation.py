@@ -12,6 +12,7 @@ from raymega.data.sample import Dataset, Scorable
 from raymega.engine.engine import Engine, total_loss
 from raymega.engine.feed import prefetch
 from raymega.engine.messages import File, Link, Metrics, Tick, finite, loss_name
+from raymega.errors import ConfigError
 
 
 def evaluate(engine: Engine, dataset: Dataset, step: int, link: Link) -> None:
@@ -36,6 +37,8 @@ def evaluate(engine: Engine, dataset: Dataset, step: int, link: Link) -> None:
     if isinstance(dataset, Scorable):
         merged = {index: prediction for part in parts for index, prediction in part.items()}
         scored = dataset.score([merged[index] for index in samples])
+        if taken := scored.metrics.keys() & {"loss", "step", "time", "eval_seconds"}:
+            raise ConfigError(f"the task reports a metric named {min(taken)}, a name that the record uses; rename it")
         record |= {name: finite(value) for name, value in scored.metrics.items()}
         for name, data in scored.files.items():
             link.send(File(name, data))

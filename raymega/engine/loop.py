@@ -175,7 +175,7 @@ class Loop:
         idle = max(0, mesh.data.size - batch) * mesh.tensor.size * mesh.pipeline.size
         stages = f"x pipeline {mesh.pipeline.size} " if mesh.pipeline.size > 1 else ""
         summary = (
-            f"{self.engine.num_parameters / 1e6:,.1f}M parameters on {self.world.size} {mesh.device.type} "
+            f"{self.engine.num_parameters:,} parameters on {self.world.size} {mesh.device.type} "
             f"worker{'s' * (self.world.size > 1)} (tensor {mesh.tensor.size} {stages}x data {mesh.data.size}), "
             f"micro-batch {len(parts[0])}" + (f"; a batch of {batch} leaves {idle} of them idle" if idle else "")
         )

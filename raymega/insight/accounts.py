@@ -56,14 +56,16 @@ class Accounts:
 
 def settle(history: History) -> Accounts:
     events, uses, incidents, seconds = history.events, Counter[str](), list[Incident](), 0.0
+    held = 0.0  # worker-seconds with ranks
     places = [place for place, event in enumerate(events) if event["event"] == "start"]
     # The steps of a start stand up to the lowest step that a later start went back to.
     limits = list(accumulate([math.inf, *(events[place]["step"] for place in places[:0:-1])], min))[::-1]
     for (first, stop), limit in zip(pairwise([*places, len(events)]), limits, strict=False):
         stint = _Stint(history, events[first], events[first + 1 : stop], events[stop : stop + 1], limit)
         uses.update(stint.uses())
-        seconds += stint.seconds
+        seconds, held = seconds + stint.seconds, held + stint.seconds * stint.start["workers"]
         incidents += filter(None, [stint.incident()])
+    uses["other"] = max(0, held - sum(used for use, used in uses.items() if use != "restarting"))
     if opened := [event for event in events[: places[0] if places else 0] if event["event"] == "open"]:
         uses["starting"] = (events[places[0]]["time"] - opened[-1]["time"]) * events[places[0]]["workers"]
     by_use = {use: float(uses[use]) for use in USES}
@@ -80,13 +82,16 @@ class _Stint:
         self.evaluations = [record for record in history.evaluations if start["step"] < record["step"] <= limit]
         self.opens = [event for event in events if event["event"] == "open"]
         same_driver = events[: events.index(self.opens[0])] if self.opens else events
-        self.halt = next((event for event in same_driver if event["event"] in HALTS), None)
+        halts = [event for event in same_driver if event["event"] in HALTS]
+        self.halt = min(halts, key=lambda event: event["event"] != "fault", default=None)  # a drain may end in one
         self.end = next((event for event in same_driver if event["event"] == "end"), None)
         self.last_heard = max(
             start["time"],
             self.steps["time"].max(initial=0),
             (self.next or {}).get("lost_until") or 0,
             *(record["time"] for record in self.evaluations),
+            # Of steps that a later rollback took from the record, only these are left.
+            *(event["time"] for event in same_driver if event["event"] == "checkpoint" and event["step"] > limit),
         )
         orderly = self.end is not None and (self.halt is None or self.halt["event"] == "stopping")
         self.until = self.end["time"] if self.end and orderly else self.last_heard
@@ -106,7 +111,6 @@ class _Stint:
             "saving": workers * sum(save["stall_seconds"] for save in saves),
             "repeated": self.next["lost_worker_seconds"] if self.next else 0.0,
         }
-        used["other"] = max(0.0, workers * self.seconds - sum(used.values()))
         return used | {"restarting": self._gap()[0] * (self.next or self.start)["workers"]}
 
     def incident(self) -> Incident | None:
@@ -124,7 +128,9 @@ class _Stint:
             kind=kind,
             message=f"{cause['message']} {cause.get('error', '')}".strip().partition("\n")[0],
             time=cause["time"],
-            step=self.next["step"] + repeated if self.next else cause.get("step", self.start["step"]),
+            step=self.next["step"] + repeated
+            if self.next
+            else cause.get("step", self.start["step"] + len(self.steps["step"])),
             workers_before=self.start["workers"],
             workers_after=self.next["workers"] if self.next else None,
             repeated_steps=repeated,

@@ -101,7 +101,7 @@ def _json_row(decoder: json.JSONDecoder, number: int, line: str, key: str) -> Ro
 
 
 def read_table(source: Source, stream: IO[bytes]) -> Iterator[Row]:
-    table = Table([source.text_key], TEXT_KEY_REMEDY)
+    table = Table([source.text_key], TEXT_KEY_REMEDY, forgiving=True)
     for number, cells in table.rows(source.path, numbered_lines(stream, source.encoding)):
         yield Skip(number, cells) if isinstance(cells, str) else checked(number, cells[0])
 

@@ -1,10 +1,11 @@
 """The tasks that a config can name. Their heads load lazily, so that the driver never imports torch."""
 
-from dataclasses import dataclass, is_dataclass, replace
-from typing import TYPE_CHECKING, Protocol
+import json
+from dataclasses import dataclass, fields, is_dataclass, replace
+from typing import TYPE_CHECKING, Any, Protocol
 
 from raymega.config.architecture import Architecture
-from raymega.config.decode import decode, encode
+from raymega.config.decode import decode_fields, encode
 from raymega.config.schema import BertTask, Config, CustomTask, DenoisingTask, SquadTask
 from raymega.data.sample import Datasets
 from raymega.errors import ConfigError
@@ -76,10 +77,23 @@ def bind_task(config: Config, task: Task | None) -> tuple[Config, Task]:
     """Return the task to run. The fields of a custom one take `task.options`, and all of them join the recipe."""
     if task is None or not isinstance(config.task, CustomTask):
         return config, task or task_of(config)
-    if not is_dataclass(task):
-        raise ConfigError(f"make {type(task).__name__} a dataclass, so that its settings are stored with the run")
-    task = decode(type(task), encode(task) | config.task.options, "task.options")
-    return replace(config, task=replace(config.task, options=encode(task))), task
+    if not is_dataclass(task) or isinstance(task, type):
+        raise ConfigError("give an instance of a dataclass as the task, so that its settings are stored with the run")
+    own = _options(task)
+    given = {key: value for key, value in config.task.options.items() if key not in own or own[key] != value}
+    task = replace(task, **decode_fields(type(task), given, "task.options"))
+    return replace(config, task=replace(config.task, options=_options(task))), task
+
+
+def _options(task: Any) -> dict[str, Any]:
+    options = {field.name: encode(getattr(task, field.name)) for field in fields(task) if field.init}
+    for name, value in options.items():
+        if json.loads(json.dumps(value, default=repr, skipkeys=True)) != value:
+            raise ConfigError(
+                f"{type(task).__name__}.{name} cannot be stored in a config; use text, numbers, booleans, None, "
+                "and lists, tuples or mappings by name of those"
+            )
+    return options
 
 
 def task_of(config: Config) -> Task:

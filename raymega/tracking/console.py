@@ -47,7 +47,7 @@ class ConsoleReporter:
     def event(self, record: Record) -> None:
         with suppress(OSError):
             message = str(record.get("message", ""))
-            if record["event"] == "start":
+            if record["event"] in ("start", "end"):
                 self._show_latest()
                 self._pace.restart()
             if record.get("level") == "warning":

@@ -16,6 +16,7 @@ from raymega.versioned import read_versioned, write_versioned
 
 FILE, VERSION = "status.json", 1
 BEAT_SECONDS = 3.0
+_CLOSE_SECONDS = 10.0  # for a store that is down
 # Events after which no step comes until the ranks have started again.
 HALTS = ("waiting", "fault", "grow", "drain", "rollback", "out_of_memory", "stopping")
 
@@ -32,7 +33,7 @@ class Pulse:
     ended: Status | None = None
     error: str = ""
     step: int = 0
-    step_time: float = 0.0  # when the last step, or else the start, was reported
+    step_time: float = 0.0  # when the last step, evaluation or start was reported
     loss: float | None = None
     evaluation: dict[str, float | None] = field(default_factory=dict)
     tokens_per_second: float | None = None
@@ -75,7 +76,7 @@ class PulseReporter:
             pulse = self._pulse
             pulse.activity = ""
             if "loss" not in record:
-                pulse.evaluation = {"step": record["step"], **scores(record)}
+                pulse.evaluation, pulse.step_time = {"step": record["step"], **scores(record)}, time.time()
                 return
             self._pace.add(record)
             pulse.step, pulse.step_time, pulse.loss = record["step"], time.time(), record["loss"]
@@ -104,14 +105,14 @@ class PulseReporter:
         self._closed.set()
         self._thread.join(BEAT_SECONDS)
         self._pulse.ended = status
-        self._write()
+        self._write(_CLOSE_SECONDS)
 
     def _beat(self) -> None:
         while not self._closed.is_set():
-            self._write()
+            self._write(0)
             self._closed.wait(BEAT_SECONDS)
 
-    def _write(self) -> None:
+    def _write(self, patience: float) -> None:
         with self._lock:
             rate, seconds = self._pace.rates() or (None, None)
             pulse = replace(self._pulse, time=time.time(), tokens_per_second=rate, step_seconds=seconds)
@@ -121,5 +122,5 @@ class PulseReporter:
                 write_versioned(self._file, VERSION, asdict(pulse))
 
         with contextlib.suppress(OSError):
-            patiently(write, self._file, at_most=0)
+            patiently(write, self._file, at_most=patience)
         self._on_beat(pulse)

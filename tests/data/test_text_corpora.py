@@ -43,9 +43,10 @@ def documents(config):
         ("a.csv", 'id,text\n1,"a\nb"\n\n2,c\n3,\n', {}),
         ("a.csv", "Export;\r\n\r\nid;text\r\n1;a b\r\n;\r\n2;c\r\n".encode("utf-16"), {}),
         ("é è.csv", "Export, March\nID; Text\n1; a b\n2; c\n", {"column": "text"}),
-        ("a.csv", "junk\nmore\n1,a b\n2,c,d\n", {"header_lines": 2}),
+        ("a.csv", "junk\nmore\n1,a b\n2,c,d\n", {"header_lines": 2, "column": 1}),
+        ("a.csv", ",text\na b,1\nc,2\n", {"column": 0}),
         ("a.tsv", "\ufefftext\tid\na b\t1\nc\t2\n", {"column": "text"}),
-        ("a.csv", '"1;a b\n2;c\n', {"header_lines": 0, "separator": ";", "quoting": False}),
+        ("a.csv", '"1;a b\n2;c\n', {"header_lines": 0, "column": 1, "separator": ";", "quoting": False}),
     ],
 )
 def test_each_record_is_a_document(config, name, content, keys):
@@ -94,6 +95,10 @@ def test_text_takes_the_tokenizer_of_a_shard_beside_it(config, tmp_path):
         ("a.csv", "id,text\n1,a, b\n", {}, "line 2: more than the 2 fields"),
         ("a.txt", "a\n" + "b" * (2**24 + 1), {}, "line 2: over the limit"),
         ("a.csv", 'id,text\n1,"a\n2,b\n', {}, "line 2: .*data.quoting=false"),
+        ("a.csv", "Export,\nid,text\n1,a\n", {"column": 1}, "line 1: .*is a title"),
+        ("a.csv", "Export\ntext,id\na,1\n", {"column": 1}, "line 1: .*is a title"),
+        ("a.csv", "1;a, b\n", {"header_lines": 0, "column": 1}, "set data.separator"),
+        ("a.tsv", 'id\ttext\n1\t"a" b\n', {}, "line 2: .*data.quoting=false"),
         ("a.csv", "a", {"separator": "||"}, "one character"),
     ],
     ids=lambda value: str(value)[:30],

@@ -75,3 +75,13 @@ def test_a_run_attaches_its_page_whose_command_leaves_out_a_spike(corpus, tmp_pa
         words = shlex.split(command.replace("&#39;", "'")) + ["run.mlflow=false"] * command.startswith("train")
         assert on_ranks(1, raymega_command, *words)[0].status == 0
     assert column(tmp_path / "my run-without-36", "skipped") == [step == 36 for step in range(1, 41)]
+
+
+def test_a_drain_that_ends_in_a_fault_is_a_failure_even_in_a_folder_named_checkpoints(tmp_path):
+    (tmp_path / "checkpoints").mkdir()
+    events = write_record(tmp_path / "checkpoints/gpt") / "events.jsonl"
+    lines = events.read_text().splitlines(keepends=True)
+    lines.insert(4, '{"event": "drain", "time": 1255, "step": 120, "message": "A node is being taken away"}\n')
+    events.write_text("".join(lines))
+    found = raymega.report(events.parent)
+    assert (found["incidents"][0]["kind"], found["interval"]["failures"]) == ("fault", 2)

@@ -97,11 +97,11 @@ def _map_format(sheet: Sheet) -> None:
         return
     kind = sheet.choose(name, "data.format", _FORMATS, "mmap")
     if kind in ("text_mmap", "csv_mmap"):
-        sheet.take(f"{options}header_lines", "data.header_lines", whole)
+        sheet.take(f"{options}header_lines", "data.header_lines", whole, 1 if kind == "csv_mmap" else None)
         sheet.only(f"{options}newline_int", whole, ord("\n"), "records end at a newline")
     if kind == "csv_mmap":
-        sheet.take(f"{options}data_col", "data.column", whole)
-        sheet.take(f"{options}data_sep", "data.separator", str)
+        sheet.take(f"{options}data_col", "data.column", whole, 1)
+        sheet.take(f"{options}data_sep", "data.separator", str, ",")
         sheet.draft.assume("data.quoting", False, "NeMo splits a line at every separator")
 
 

@@ -1,0 +1,50 @@
+"""A run folder on a server that speaks Google Cloud Storage, whose listings and reads differ from S3's in pyarrow."""
+
+import socket
+import subprocess
+import sys
+
+import pytest
+
+import raymega
+from raymega import storage
+from tests.processes import wait_until
+from tests.ranks import on_ranks
+from tests.tiny import tiny_config
+
+
+def answers(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@pytest.fixture
+def bucket():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    options = ["--host", "127.0.0.1", "--port", str(port), "--in-memory", "--default-bucket", "b", "-q"]
+    with subprocess.Popen([sys.executable, "-m", "gcp_storage_emulator", "start", *options]) as server:
+        try:
+            wait_until(lambda: answers(port))
+            yield storage.place(f"gs://b?scheme=http&endpoint_override=127.0.0.1:{port}")
+        finally:
+            server.kill()
+
+
+def resume_and_look(config):
+    # Otherwise Google's client would ask a metadata server for credentials.
+    connect = storage._file_system
+    storage._file_system = lambda address: connect(address.replace("gs://", "gs://anonymous@"))
+    raymega.train(config, {"run.stop_at_step": 2})
+    folder = storage.place(raymega.train(config).dir)
+    with (folder / "run.json").reader() as file:
+        end = file.seek(0, 2), file.read(), file.seek(-1, 1), file.read()
+    return raymega.inspect(str(folder)), (folder / "events.jsonl").read(), end
+
+
+def test_a_run_resumes_and_prunes(corpus, bucket):
+    settings = {"run__checkpoint_every": 1, "run__keep_last": 2, "run__keep_best": 0, "train__steps": 4}
+    found, events, end = on_ranks(1, resume_and_look, tiny_config(corpus, run_dir=bucket / "run", **settings))[0]
+    assert (found["kept_steps"], found["damage"]) == ([3, 4], None)
+    assert b"Resuming from step 2" in events
+    assert end[1:] == (b"", end[0] - 1, b"}")
