@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 import ray
-from ray import cloudpickle
 
 from raymega.engine.job import Job
 from raymega.errors import ConfigError
@@ -16,6 +15,7 @@ from raymega.orchestration import orders
 from raymega.orchestration.capacity import Capacity
 from raymega.orchestration.host import host_main, host_name
 from raymega.orchestration.mailbox import DRIVER, Letter, Mailbox
+from raymega.orchestration.packing import pack
 from raymega.orchestration.trainer import Workers, start_workers
 
 _POLL_SECONDS = 0.25
@@ -42,7 +42,7 @@ class Crew:
         """Work towards having every host, and on failure return whether nodes were lacking, and why."""
         if self._workers is None and self._placement.wait(_POLL_SECONDS):
             sharded = self._placement.bundle_count > self.capacity.sizing.tensor
-            main = partial(host_main, self.name, self.mailbox, cloudpickle.dumps(self._job.for_workers()), sharded)
+            main = partial(host_main, self.name, self.mailbox, pack(self._job.for_workers()), sharded)
             report = partial(_report_death, self.name, self.mailbox)
             self._workers = start_workers(
                 lambda: main(), self._placement, report, self._scratch, self._job.config.run.nsight

@@ -20,6 +20,7 @@ from raymega.config.schema import Config
 from raymega.engine.job import plan_job
 from raymega.errors import Interrupted, RaymegaError, UserError
 from raymega.orchestration.opening import Parent
+from raymega.orchestration.packing import pack
 from raymega.orchestration.private import ray_environment
 from raymega.orchestration.signals import StopRequest
 from raymega.orchestration.train import train_on_ray
@@ -56,6 +57,7 @@ def run_trials(
     stop: StopRequest,
 ) -> None:
     """Run trials until `next_trial` has none. `on_end` gets each one's number, and what crashed it, if anything."""
+    pack(sweep.task)  # Tune is about to, with a worse message
     # A trial's driver takes no CPU, or a few of them would leave none for any worker. It stays on this node, which
     # keeps it off spot machines and lets it see the flag.
     here = next(node for node in ray.nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id())

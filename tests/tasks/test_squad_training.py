@@ -91,7 +91,7 @@ def test_the_presets_have_their_batches_and_optimizers():
 
 def test_without_data_a_preset_makes_a_trial_on_the_demo_text(tmp_path, monkeypatch, capsys):
     jobs = []
-    monkeypatch.setattr(script, "train", lambda config: jobs.append(plan_job(config)))
+    monkeypatch.setattr(script, "train", lambda config, task: jobs.append(plan_job(config)))
     monkeypatch.setattr(sys, "argv", ["", f"run.dir={tmp_path}", "--preset", "dgx1_8gpu_fp32"])
     runpy.run_path(EXPERIMENT, run_name="__main__")
     assert "No data.paths was given" in capsys.readouterr().out

@@ -27,9 +27,9 @@ def test_plain_output_has_the_first_the_last_and_every_nth_step(capsys):
     reporter.close("finished")
     assert capsys.readouterr().out.splitlines() == [
         "step  1/25  loss 1.0000  100 tokens/s  16m 00s left",
-        "step 10/25  loss 0.1000  2,000 tokens/s  0m 30s left",
-        "step 20/25  loss 0.0500  2,000 tokens/s  0m 10s left",
-        "step 25/25  loss 0.0400  2,000 tokens/s  0m 00s left",
+        "step 10/25  loss 0.1000  2,000 tokens/s  30 s left",
+        "step 20/25  loss 0.0500  2,000 tokens/s  10 s left",
+        "step 25/25  loss 0.0400  2,000 tokens/s  0 s left",
     ]
 
 
@@ -49,7 +49,7 @@ def test_evaluations_events_and_overflows(capsys):
     reporter.event({"event": "note", "message": "[bold]x[/oops] :smile:" + "y" * 200})
     reporter.event({"event": "fault", "level": "warning", "message": "a worker died"})
     assert capsys.readouterr().out.splitlines() == [
-        "step 1/9  loss not finite  2,000 tokens/s  0m 16s left  (skipped)",
+        "step 1/9  loss not finite  2,000 tokens/s  16 s left  (skipped)",
         "step 1/9  valid_loss 2.5000",
         "step 1/9  saved runs/a",
         "[bold]x[/oops] :smile:" + "y" * 200,

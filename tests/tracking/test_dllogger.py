@@ -7,7 +7,7 @@ from tests.tiny import events, tiny_job
 
 def step(run, number, loss=1.0):
     record = {"step": number, "loss": loss, "lr": 0.1, "seconds": 0.5, "time": 1e9 + number, "samples": 8 * number}
-    run.handle(Metrics(record))
+    run.handle(Metrics(record | {"tokens": 9, "grad_norm": 1.0, "data_seconds": 0.0, "workers": 1}))
 
 
 def read(file):
