@@ -83,8 +83,8 @@ def _write_report(run: Run, lock: RunLock) -> None:
     if run.job.steps:
         try:
             patiently(write, run.dir, at_most=0)
-        except (OSError, ImportError) as error:
-            run.recorder.warn("report", f"{REPORT} was not written ({error}); `raymega report` makes it.")
+        except Exception as error:  # the run is saved, and must not fail for want of a page
+            run.recorder.warn("report", f"{REPORT} was not written ({error!r}); `raymega report` makes it.")
 
 
 def _pulse(run: Run, lock: RunLock) -> PulseReporter:

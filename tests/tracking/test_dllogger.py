@@ -23,7 +23,7 @@ def test_every_step_comes_once_across_restarts(corpus, tmp_path):
             step(run, number)
     with open_run(job, quiet=True) as run:
         run.recorder.rewind(2, run.recorder.history())
-        run.recorder.event("start", "Resuming.")
+        run.recorder.event("start", "Resuming.", step=2, workers=1)
         step(run, 3, None)
         step(run, 4, 0.25)
         run.recorder.metrics({"step": 4, "valid_loss": 2.0})
