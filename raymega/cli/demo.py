@@ -38,7 +38,7 @@ def demo(overrides: Overrides = None) -> None:
 
 
 def _conclude(summary: "Summary") -> None:
-    from raymega.run.folder import CONFIG
+    from raymega.run.folder import CONFIG, REPORT
     from raymega.run.record import METRICS
     from raymega.storage import place
     from raymega.tracking.curve import plot
@@ -52,6 +52,8 @@ def _conclude(summary: "Summary") -> None:
     elif summary.tracking_uri is not None:
         print(f"Open MLflow at {summary.tracking_uri}")
     raymega = _command("raymega")
+    run = shlex.quote(str(folder))
+    print(f"Look inside:\n  {raymega} inspect {run} --step 1\n  open {folder / REPORT} in a browser")
     print(
         "Train on your own text (.txt, .jsonl, .csv or .parquet):\n"
         f"  {raymega} prepare my-text/ --out corpus/mine --train-tokenizer wordpiece --vocab-size 16000 --sentences\n"

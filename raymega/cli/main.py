@@ -26,24 +26,25 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-# In the order of the work.
-_COMMANDS: dict[str, Callable[..., None]] = {
-    "demo": demo,
-    "prepare": prepare,
-    "import": import_,
-    "plan": plan,
-    "verify": verify,
-    "drill": drill,
-    "sweep": sweep,
-    "train": train,
-    "status": status,
-    "inspect": inspect,
-    "report": report,
-    "eval": evaluate,
-    "export": export,
+# In the order of the work, each with a summary that fits on its line.
+_COMMANDS: dict[str, tuple[Callable[..., None], str]] = {
+    "demo": (demo, "Train a small BERT, with no data and no download."),
+    "prepare": (prepare, "Turn text into shards."),
+    "import": (import_, "Turn a Megatron, DeepSpeed or NeMo launch file into a config."),
+    "plan": (plan, "Size a job without running it."),
+    "verify": (verify, "Check that a job's layout gives one process's curve."),
+    "drill": (drill, "Check that a job survives faults."),
+    "sweep": (sweep, "Search for the best settings."),
+    "train": (train, "Train, or resume."),
+    "status": (status, "Say how a run stands and, if nothing moves, why."),
+    "inspect": (inspect, "Look into a corpus, a checkpoint or a step's batch."),
+    "report": (report, "Write a page of a run's curves, incidents and costs."),
+    "eval": (evaluate, "Score a checkpoint."),
+    "export": (export, "Write a model for Hugging Face transformers."),
 }
-for _name, _command in _COMMANDS.items():
-    app.command(_name, context_settings={"ignore_unknown_options": _command is train})(_command)  # Megatron's flags
+for _name, (_command, _summary) in _COMMANDS.items():
+    # `train` also takes Megatron's flags.
+    app.command(_name, short_help=_summary, context_settings={"ignore_unknown_options": _command is train})(_command)
 
 
 def _show_version(wanted: bool) -> None:
