@@ -4,7 +4,8 @@ import codecs
 import os
 
 from raymega.display import format_bytes
-from raymega.errors import UserError
+from raymega.errors import StorageDown, UserError
+from raymega.storage import object_place
 
 # UTF-32 comes first because its little-endian mark begins with UTF-16's.
 _MARKS = (
@@ -30,16 +31,18 @@ def detect_encoding(head: bytes) -> str:
 
 
 def read_bytes(path: str | os.PathLike[str], *, limit: int, what: str) -> bytes:
-    """Return a user's file of at most `limit` bytes. `what` names its role in messages, such as "config"."""
+    """Return a user's file or object of at most `limit` bytes. `what` names its role in messages, such as "config"."""
     try:
-        with open(path, "rb") as file:
+        with remote.reader() if (remote := object_place(path)) else open(path, "rb") as file:
             data = file.read(limit + 1)
     except FileNotFoundError:
         raise UserError(f"{what} {path} does not exist") from None
     except IsADirectoryError:
         raise UserError(f"{what} {path} is a folder; name a file") from None
+    except StorageDown:
+        raise
     except OSError as error:
-        raise UserError(f"{what} {path} cannot be read: {error.strerror}") from None
+        raise UserError(f"{what} {path} cannot be read: {error.strerror or error}") from None
     if len(data) > limit:
         raise UserError(f"{what} {path} is over the limit of {format_bytes(limit)}; is it the right file?")
     return data

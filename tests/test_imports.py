@@ -13,8 +13,9 @@ ROOT = Path(raymega.__file__).parent
 ORDER = [
     "errors keys display cores",
     "patience",
-    "text storage",
-    "config versioned",
+    "storage",
+    "text versioned",
+    "config",
     "data parallel importers",
     "prepare model optim checkpoint",
     "tasks convert",

@@ -87,29 +87,36 @@ class _Stint:
         self.end = next((event for event in same_driver if event["event"] == "end"), None)
         self.last_heard = max(
             start["time"],
-            self.steps["time"].max(initial=0),
+            self.steps["time"].max(initial=0).item(),
             (self.next or {}).get("lost_until") or 0,
             *(record["time"] for record in self.evaluations),
             # Of steps that a later rollback took from the record, only these are left.
             *(event["time"] for event in same_driver if event["event"] == "checkpoint" and event["step"] > limit),
         )
+        self.repeated_steps = self.next["lost_steps"] if self.next else 0
+        self.repeated = self.next["lost_worker_seconds"] if self.next else 0.0
+        pulse = self.opens[0] if self.opens and self.end is None else {}  # what the next driver found
+        if self.next and not self.halt and pulse.get("last_step", 0) > self.next["step"] + self.repeated_steps:
+            self.repeated_steps = pulse["last_step"] - self.next["step"]
+            self.repeated += max(0.0, pulse["last_heard"] - self.last_heard) * start["workers"]
+            self.last_heard = max(self.last_heard, pulse["last_heard"])
         orderly = self.end is not None and (self.halt is None or self.halt["event"] == "stopping")
         self.until = self.end["time"] if self.end and orderly else self.last_heard
         self.seconds = self.until - start["time"]
-        self.left_at = max([self.until, *(event["time"] for event in same_driver)])
+        self.left_at = max([self.until, pulse.get("last_heard", 0), *(event["time"] for event in same_driver)])
 
     def uses(self) -> dict[str, float]:
         workers, waiting = self.start["workers"], self.steps["data_seconds"].sum()
         saves = [event for event in self.events if event["event"] == "checkpoint"]
         if self.until == self.last_heard:  # a save after the last step is a part of the restart
-            last = self.start["step"] + len(self.steps["step"]) + (self.next or {}).get("lost_steps", 0)
+            last = self.start["step"] + len(self.steps["step"]) + self.repeated_steps
             saves = [save for save in saves if save["step"] < last]
         used = {
             "training": workers * (self.steps["seconds"].sum() - waiting),
             "data": workers * waiting,
             "evaluation": workers * sum(record["eval_seconds"] for record in self.evaluations),
             "saving": workers * sum(save["stall_seconds"] for save in saves),
-            "repeated": self.next["lost_worker_seconds"] if self.next else 0.0,
+            "repeated": self.repeated,
         }
         return used | {"restarting": self._gap()[0] * (self.next or self.start)["workers"]}
 
@@ -123,7 +130,7 @@ class _Stint:
         else:
             return None
         (idle, offline), uses = self._gap(), self.uses()
-        repeated = self.next["lost_steps"] if self.next else 0
+        repeated = self.repeated_steps
         return Incident(
             kind=kind,
             message=f"{cause['message']} {cause.get('error', '')}".strip().partition("\n")[0],

@@ -73,6 +73,6 @@ def _ticks(low: float, high: float) -> list[float]:
 
 def _label(value: float) -> str:
     for suffix, size in (("M", 1e6), ("k", 1e3)):
-        if 10 * size <= abs(value) < 1e10:
+        if size <= abs(value) < 1e10:
             return f"{value / size:.4g}{suffix}"
     return f"{value:.4g}"

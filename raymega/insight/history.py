@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from raymega.checkpoint.store import run_of
-from raymega.config.load import load_config, parse_yaml
+from raymega.config.load import load_config
 from raymega.config.locate import find_place, run_folder
 from raymega.config.schema import Config
 from raymega.convert.runs import advise_on_run
@@ -25,20 +25,18 @@ Column = NDArray[np.float64]
 _COLUMNS = ("step", "time", "samples", "loss", "lr", "grad_norm", "tokens", "seconds", "data_seconds", "workers")
 
 
+def names_config(path: str) -> bool:
+    return path.partition("?")[0].lower().endswith((".yaml", ".yml"))
+
+
 def find_run(location: str | os.PathLike[str]) -> Place:
     """Return the run folder that the user means by a folder, one of its checkpoints, or its config."""
     path = os.fspath(location)
-    found = run_folder(load_config(path)) if path.endswith((".yaml", ".yml")) else find_place(path)
+    found = run_folder(load_config(path)) if names_config(path) else find_place(path)
     found = run_of(found) or found
     if read_info(found) is None:
         raise CheckpointError(f"there is no run in {found}; {advise_on_run(found)}")
     return found
-
-
-def stored_config(run_dir: Place) -> Config:
-    """Return a run's config, pointing at where the folder is now."""
-    file = run_dir / CONFIG
-    return load_config(parse_yaml(file.read().decode(), str(file))[0], {"run.dir": str(run_dir)})
 
 
 @dataclass(frozen=True)
@@ -51,7 +49,8 @@ class History:
 
     @classmethod
     def read(cls, run_dir: Place) -> "History":
-        return cls.of(run_dir, stored_config(run_dir), read_records(run_dir / EVENTS), read_records(run_dir / METRICS))
+        config = load_config(str(run_dir / CONFIG), {"run.dir": str(run_dir)})  # the folder may have moved
+        return cls.of(run_dir, config, read_records(run_dir / EVENTS), read_records(run_dir / METRICS))
 
     @classmethod
     def of(cls, run_dir: Place, config: Config, events: Iterable[Record], metrics: Iterable[Record]) -> "History":

@@ -12,7 +12,7 @@ from raymega.config.schema import RECIPE_SECTIONS
 from raymega.convert.runs import advise_on_run, find_checkpoint
 from raymega.errors import ConfigError, DamagedCheckpoint, DataError
 from raymega.insight.corpus import describe_corpus
-from raymega.insight.history import find_run
+from raymega.insight.history import find_run, names_config
 from raymega.insight.steps import step_of_config, step_of_run
 from raymega.run.folder import INFO
 from raymega.storage import Place
@@ -32,7 +32,7 @@ def inspect(
     The result is plain data, whose `kind` says which. docs/inspecting.md lists the keys.
     """
     path, given = os.fspath(target), parse_overrides(overrides)
-    found, is_config = find_place(path), path.endswith((".yaml", ".yml"))
+    found, is_config = find_place(path), names_config(path)
     if (step is not None and step < 1) or (document is not None and document < 0):
         raise ConfigError("steps count from 1, and documents from 0")
     if not (is_config or run_of(found) or (found / INFO).stat() or (found / FILE).stat()):

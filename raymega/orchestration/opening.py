@@ -20,7 +20,7 @@ from raymega.storage import place
 from raymega.tracking.console import ConsoleReporter
 from raymega.tracking.dllogger import DlloggerReporter
 from raymega.tracking.mlflow import MlflowReporter
-from raymega.tracking.pulse import Pulse, PulseReporter
+from raymega.tracking.pulse import Pulse, PulseReporter, read_pulse
 from raymega.tracking.reporter import Reporter, Status
 
 
@@ -49,10 +49,10 @@ def open_run(
             raise CheckpointError(f"run.dir={folder} cannot be used: {error}") from None
         run.recorder.reporters += [] if quiet else [ConsoleReporter(job.steps, job.config.run.log_every)]
         run.mlflow = _mlflow(run, parent)
-        run.pulse = _pulse(run, lock)
+        earlier, run.pulse = _last_sign_of_life(run), _pulse(run, lock)
         # They close in reverse, so MLflow gets the last pulse.
         run.recorder.reporters += filter(None, [*reporters, run.mlflow, _dllogger(run, lock), run.pulse])
-        run.recorder.event("open", f"raymega {__version__} opened the run.", step=run.step)
+        run.recorder.event("open", f"raymega {__version__} opened the run.", step=run.step, **earlier)
         for note in job.data.notes:
             run.recorder.event("data", note)
         status: Status = "failed"
@@ -85,6 +85,14 @@ def _write_report(run: Run, lock: RunLock) -> None:
             patiently(write, run.dir, at_most=0)
         except Exception as error:  # the run is saved, and must not fail for want of a page
             run.recorder.warn("report", f"{REPORT} was not written ({error!r}); `raymega report` makes it.")
+
+
+def _last_sign_of_life(run: Run) -> dict[str, float]:
+    """Return how far a driver that died had come. In object storage, its record lags behind its pulse."""
+    with contextlib.suppress(CheckpointError, OSError):
+        if (pulse := read_pulse(run.dir)) and pulse.ended is None:
+            return {"last_step": pulse.step, "last_heard": pulse.time}
+    return {}
 
 
 def _pulse(run: Run, lock: RunLock) -> PulseReporter:

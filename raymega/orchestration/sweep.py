@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from raymega import __version__
 from raymega.config.decode import encode
-from raymega.config.load import ConfigSource, Overrides, dump_config, load_config, parse_yaml
+from raymega.config.load import ConfigSource, Overrides, dump_config, load_config
 from raymega.config.locate import run_folder
 from raymega.config.recipe import recipe
 from raymega.config.schema import Config
@@ -180,8 +180,7 @@ class _Driver:
 
     def _best_yaml(self, best: Trial) -> bytes:
         """The trial's own config, in a new run folder."""
-        stored = (self.ledger.run_dir(best) / CONFIG).read().decode()
-        config = load_config(parse_yaml(stored, best.name)[0], {"run.dir": str(self.ledger.dir / "best")})
+        config = load_config(str(self.ledger.run_dir(best) / CONFIG), {"run.dir": str(self.ledger.dir / "best")})
         return (
             f"# The best of the sweep: {best.name}, {self.ledger.metric} {best.score}\n{dump_config(config)}".encode()
         )

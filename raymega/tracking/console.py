@@ -47,8 +47,9 @@ class ConsoleReporter:
     def event(self, record: Record) -> None:
         with suppress(OSError):
             message = str(record.get("message", ""))
-            if record["event"] in ("start", "end"):
+            if record["event"] in ("fault", "waiting", "start", "end"):
                 self._show_latest()
+            if record["event"] == "start":
                 self._pace.restart()
             if record.get("level") == "warning":
                 self._print(f"warning: {message}", "bold yellow")

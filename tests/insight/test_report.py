@@ -85,3 +85,10 @@ def test_a_drain_that_ends_in_a_fault_is_a_failure_even_in_a_folder_named_checkp
     events.write_text("".join(lines))
     found = raymega.report(events.parent)
     assert (found["incidents"][0]["kind"], found["interval"]["failures"]) == ("fault", 2)
+
+
+def test_steps_that_only_a_dead_drivers_pulse_knew_count_as_lost(tmp_path):
+    events = write_record(tmp_path) / "events.jsonl"
+    events.write_text(events.read_text().replace('"time": 5964', '"time": 5964, "last_step": 208, "last_heard": 2394'))
+    lost = raymega.report(tmp_path)["incidents"][1]
+    assert (lost["repeated_steps"], lost["lost_worker_seconds"], lost["offline_seconds"]) == (8, 160 + 2 * 36, 3570)
