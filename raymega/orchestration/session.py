@@ -18,7 +18,7 @@ import psutil
 
 import raymega
 from raymega.cores import available_cores
-from raymega.errors import UserError
+from raymega.errors import TrainingError, UserError
 from raymega.orchestration.private import private_ray
 from raymega.orchestration.quiet import quiet_ray
 
@@ -63,17 +63,25 @@ def _embedded(min_cpus: int) -> Iterator[None]:
 
     with private_ray():
         try:
-            # No runtime_env: workers inherit this process's environment, and Ray can use those it starts ahead.
-            _init(
-                address="local",
-                num_cpus=max(available_cores(), min_cpus),
-                object_store_memory=min(_OBJECT_STORE_BYTES, psutil.virtual_memory().total // 8),
-                include_dashboard=False,
-                labels={_EMBEDDED_LABEL: "true"},
-            )
+            _start(max(available_cores(), min_cpus))
             yield
         finally:
             ray.shutdown()
+
+
+def _start(num_cpus: int) -> None:
+    try:
+        # No runtime_env: workers inherit this process's environment, and Ray can use those it starts ahead.
+        _init(
+            address="local",
+            num_cpus=num_cpus,
+            object_store_memory=min(_OBJECT_STORE_BYTES, psutil.virtual_memory().total // 8),
+            include_dashboard=False,
+            labels={_EMBEDDED_LABEL: "true"},
+        )
+    except Exception as error:  # on a machine that is too busy, Ray raises a bare Exception
+        reason = str(error).strip().partition("\n")[0]
+        raise TrainingError(f"Ray did not start ({reason}); if the machine is busy, try again") from error
 
 
 @contextmanager

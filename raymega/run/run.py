@@ -192,7 +192,7 @@ class Run:
             what = f"Resized from {before} to {self._workers} workers" if before != self._workers else "Restarted"
             self.recorder.event(
                 "resize" if before != self._workers else "restart",
-                f"{what}: {max(0.0, seconds):.1f} s without training, {self._lost_steps} steps to repeat.",
+                f"{what}: {max(0.0, seconds):.1f} s without training, {self._lost_steps} step(s) to repeat.",
                 step=record["step"],
                 cause=cause,
                 workers_before=before,
