@@ -48,7 +48,7 @@ def advise_on_run(folder: Place) -> str:
     names = [entry.name for entry in around.entries() if entry.size is None][:_MOST_NEIGHBOURS]
     runs = [name for name in names if not around.local or os.access(str(around / name), os.X_OK)]
     runs = [name for name in runs if (around / name / "run.json").stat()]
-    if near := difflib.get_close_matches(folder.name, runs, 3, 0):
+    if near := difflib.get_close_matches(folder.name, runs, 1) or runs[:3]:
         return f"did you mean {' or '.join(str(around / name) for name in near)}?"
     return "give a run folder, as run.dir names it"
 

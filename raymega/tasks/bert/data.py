@@ -24,7 +24,6 @@ MIN_SEQ_LEN = 8  # below this, a chunk could be too short to cut in two
 _MIN_TEXT_TOKENS = 2
 _ROLES: tuple[Role, ...] = ("cls", "sep", "mask")
 _TOKENIZER_REMEDY = "prepare the text with a BERT tokenizer, or with `--train-tokenizer wordpiece`"
-_PAIR_REMEDY = "split the text with `raymega prepare --sentences`, or set task.sentence_task=none"
 
 
 def load(config: Config) -> Datasets:
@@ -58,6 +57,11 @@ def load(config: Config) -> Datasets:
     return assemble(config, corpus, make_part)
 
 
+def _pair_remedy(shard: Shard) -> str:
+    unsplit = shard.num_sequences == shard.num_documents
+    return "split the text with `raymega prepare --sentences`, or " * unsplit + "set task.sentence_task=none"
+
+
 def _obstacle(chunks: Chunks, task: BertTask) -> str:
     """Say why these chunks give no sample, if they do not."""
     num_documents = len(chunks.documents)
@@ -66,7 +70,7 @@ def _obstacle(chunks: Chunks, task: BertTask) -> str:
     if not chunks:
         return (
             f"0 of the {num_documents:,} documents of that split have the two sentences that "
-            f"task.sentence_task={task.sentence_task} needs; {_PAIR_REMEDY}"
+            f"task.sentence_task={task.sentence_task} needs; {_pair_remedy(chunks.shard)}"
         )
     if task.sentence_task == "next" and chunks.num_usable_documents == 1:
         return (
@@ -83,7 +87,7 @@ def _left_out(chunks: Chunks) -> str:
     return (
         f"{chunks.num_usable_documents:,} of {len(chunks.documents):,} documents are usable, with "
         f"{chunks.num_usable_tokens:,} of {chunks.num_tokens:,} tokens. The others have fewer than two sentences; "
-        f"to use them, {_PAIR_REMEDY}"
+        f"to use them, {_pair_remedy(chunks.shard)}"
     )
 
 
