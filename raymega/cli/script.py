@@ -11,7 +11,7 @@ from raymega.cli.exits import exit_status
 from raymega.config.architecture import Architecture
 from raymega.config.load import load_config, parse_overrides
 from raymega.config.locate import run_folder
-from raymega.config.schema import Config
+from raymega.config.schema import Config, SweepConfig
 from raymega.errors import ConfigError
 from raymega.orchestration.sweep import sweep
 from raymega.orchestration.train import train
@@ -34,7 +34,7 @@ _BYTES_PER_PARAMETER = 24  # weight, gradient and two moments, with room for a s
 def run_experiment(config: Config, presets: Mapping[str, Config] | None = None, *, task: Task | None = None) -> None:
     """Train or sweep `config`, with the overrides on the command line. Given no data, try it on the demo text.
 
-    `--preset NAME` takes one of `presets` in place of `config`, and so does a YAML file as the first argument.
+    `--preset NAME` takes one of `presets` in place of `config`, and a YAML file as the first argument is trained instead.
     """
     with exit_status():
         if {"-h", "--help"} & set(sys.argv[1:]):
@@ -44,7 +44,8 @@ def run_experiment(config: Config, presets: Mapping[str, Config] | None = None, 
             return
         config, arguments = _choose(config, presets, sys.argv[1:]) if presets else (config, sys.argv[1:])
         if arguments and "=" not in arguments[0] and arguments[0].endswith((".yaml", ".yml")):
-            config, arguments = load_config(arguments[0]), arguments[1:]
+            # A sweep's best.yaml still has the sweep's section, and is meant to be trained as it stands.
+            config, arguments = replace(load_config(arguments[0]), sweep=SweepConfig()), arguments[1:]
         overrides = parse_overrides(arguments)
         given = load_config(config, overrides)
         if not given.data.paths and task is None:

@@ -5,12 +5,8 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from raymega.engine.footprint import Footprint, Stage
-
-if TYPE_CHECKING:
-    pass
 
 USABLE = 0.9  # of a device's memory; the rest is left for this model's errors
 _CPU_TOKENS, _GPU_TOKENS = 2048, 16384  # larger micro-batches run no faster

@@ -31,7 +31,12 @@ def inspect(
 
     The result is plain data, whose `kind` says which. docs/inspecting.md lists the keys.
     """
-    path, given = os.fspath(target), parse_overrides(overrides)
+    return {"version": 1} | _inspect(os.fspath(target), parse_overrides(overrides), step, document, task)
+
+
+def _inspect(
+    path: str, given: dict[str, Any], step: int | None, document: int | None, task: Task | None
+) -> dict[str, Any]:
     found, is_config = find_place(path), names_config(path)
     if (step is not None and step < 1) or (document is not None and document < 0):
         raise ConfigError("steps count from 1, and documents from 0")

@@ -25,7 +25,7 @@ def report(run: str | os.PathLike[str], out: str | os.PathLike[str] | None = Non
         raise UserError(f"{file} cannot be written ({error.strerror or error}); choose a place with --out") from None
     problem = _attach(history, page) if history.config.run.mlflow else None
     attached = history.config.run.mlflow and problem is None
-    return {"path": str(file), "attached": attached, "mlflow_problem": problem, **asdict(settle(history))}
+    return {"version": 1, "path": str(file), "attached": attached, "mlflow_problem": problem, **asdict(settle(history))}
 
 
 def _attach(history: History, page: bytes) -> str | None:

@@ -33,6 +33,7 @@ def status(run: str | os.PathLike[str]) -> dict[str, Any]:
     state, reason = diagnose(pulse, now)
     live = state in ("training", "stalled")
     return {
+        "version": 1,
         "run": str(run_dir),
         "state": state,
         "reason": reason,

@@ -1,6 +1,7 @@
 """`raymega.sweep`: plan the trials, have them run, and write down what they found."""
 
 import contextlib
+import shlex
 import time
 from dataclasses import replace
 
@@ -175,7 +176,8 @@ class _Driver:
         if mirror is not None:
             mirror.metrics(record)
         _say("\n".join([*result.warnings, f"Early stopping saved {result.saved_share:.0%} of the steps."]))
-        _say(f"The plot is {folder / 'sweep.png'}. Train the best with:\n  raymega train {result.best_config}")
+        command = "raymega train" if self.task is None else "python YOUR_SCRIPT.py"
+        _say(f"The plot is {folder / 'sweep.png'}. Train the best with:\n  {command} {shlex.quote(result.best_config)}")
         return result
 
     def _best_yaml(self, best: Trial) -> bytes:
