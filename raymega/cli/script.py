@@ -34,7 +34,7 @@ _BYTES_PER_PARAMETER = 24  # weight, gradient and two moments, with room for a s
 def run_experiment(config: Config, presets: Mapping[str, Config] | None = None, *, task: Task | None = None) -> None:
     """Train or sweep `config`, with the overrides on the command line. Given no data, try it on the demo text.
 
-    `--preset NAME` takes one of `presets` in place of `config`, and a YAML file as the first argument is trained instead.
+    `--preset NAME` takes one of `presets` in place of `config`. A YAML file as the first argument is trained instead.
     """
     with exit_status():
         if {"-h", "--help"} & set(sys.argv[1:]):

@@ -1,7 +1,6 @@
 """Where a run's worker time went, what each incident cost, and how often it should save."""
 
 import math
-from collections import Counter
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
@@ -55,17 +54,18 @@ class Accounts:
 
 
 def settle(history: History) -> Accounts:
-    events, uses, incidents, seconds = history.events, Counter[str](), list[Incident](), 0.0
+    events, uses, incidents, seconds = history.events, dict.fromkeys(USES, 0.0), list[Incident](), 0.0
     held = 0.0  # worker-seconds with ranks
     places = [place for place, event in enumerate(events) if event["event"] == "start"]
     # The steps of a start stand up to the lowest step that a later start went back to.
     limits = list(accumulate([math.inf, *(events[place]["step"] for place in places[:0:-1])], min))[::-1]
     for (first, stop), limit in zip(pairwise([*places, len(events)]), limits, strict=False):
         stint = _Stint(history, events[first], events[first + 1 : stop], events[stop : stop + 1], limit)
-        uses.update(stint.uses())
+        for use, used in stint.uses().items():
+            uses[use] += used
         seconds, held = seconds + stint.seconds, held + stint.seconds * stint.start["workers"]
         incidents += filter(None, [stint.incident()])
-    uses["other"] = max(0, held - sum(used for use, used in uses.items() if use != "restarting"))
+    uses["other"] = max(0.0, held - sum(used for use, used in uses.items() if use != "restarting"))
     if opened := [event for event in events[: places[0] if places else 0] if event["event"] == "open"]:
         uses["starting"] = (events[places[0]]["time"] - opened[-1]["time"]) * events[places[0]]["workers"]
     by_use = {use: float(uses[use]) for use in USES}
