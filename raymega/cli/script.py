@@ -10,7 +10,7 @@ import psutil
 from raymega.cli.exits import exit_status
 from raymega.config.architecture import Architecture
 from raymega.config.load import load_config, parse_overrides
-from raymega.config.locate import run_folder
+from raymega.config.locate import names_config, run_folder
 from raymega.config.schema import Config, SweepConfig
 from raymega.errors import ConfigError
 from raymega.orchestration.sweep import sweep
@@ -43,7 +43,7 @@ def run_experiment(config: Config, presets: Mapping[str, Config] | None = None, 
             print(f"usage: python {sys.argv[0]}{choice} [CONFIG.yaml] [section.key=value ...]")
             return
         config, arguments = _choose(config, presets, sys.argv[1:]) if presets else (config, sys.argv[1:])
-        if arguments and "=" not in arguments[0] and arguments[0].endswith((".yaml", ".yml")):
+        if arguments and "=" not in arguments[0] and names_config(arguments[0]):
             # A sweep's best.yaml still has the sweep's section, and is meant to be trained as it stands.
             config, arguments = replace(load_config(arguments[0]), sweep=SweepConfig()), arguments[1:]
         overrides = parse_overrides(arguments)

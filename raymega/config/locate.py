@@ -31,6 +31,15 @@ def places_of(path: str) -> list[Place]:
     return [place(path), among_runs(path)]
 
 
+def existing_place(path: str) -> Place | None:
+    """Return the first of those that exists."""
+    return next((found for found in places_of(path) if found.stat() or found.entries()), None)
+
+
 def find_place(path: str) -> Place:
-    """Return the first of those that exists, or else the first."""
-    return next((found for found in places_of(path) if found.stat() or found.entries()), place(path))
+    """As `existing_place`, but what is nowhere is taken to be in the working folder, for a message to name."""
+    return existing_place(path) or place(path)
+
+
+def names_config(path: str) -> bool:
+    return path.partition("?")[0].lower().endswith((".yaml", ".yml"))

@@ -2,7 +2,7 @@
 
 import os
 
-from raymega.config.locate import places_of
+from raymega.config.locate import existing_place
 from raymega.convert import hub
 from raymega.convert.huggingface import open_files, weight_files
 from raymega.convert.megatron import find_iteration, open_megatron
@@ -16,7 +16,7 @@ _FILE_ENDINGS = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
 
 def anchored(spec: str) -> str:
     """Return an address that holds in any working folder. A hub name is one already."""
-    return str(next((found for found in places_of(spec) if found.stat() or found.entries()), spec))
+    return str(existing_place(spec) or spec)
 
 
 def open_source(spec: str) -> Source:

@@ -62,14 +62,13 @@ def settle(history: History) -> Accounts:
     for (first, stop), limit in zip(pairwise([*places, len(events)]), limits, strict=False):
         stint = _Stint(history, events[first], events[first + 1 : stop], events[stop : stop + 1], limit)
         for use, used in stint.uses().items():
-            uses[use] += used
+            uses[use] += float(used)
         seconds, held = seconds + stint.seconds, held + stint.seconds * stint.start["workers"]
         incidents += filter(None, [stint.incident()])
     uses["other"] = max(0.0, held - sum(used for use, used in uses.items() if use != "restarting"))
     if opened := [event for event in events[: places[0] if places else 0] if event["event"] == "open"]:
         uses["starting"] = (events[places[0]]["time"] - opened[-1]["time"]) * events[places[0]]["workers"]
-    by_use = {use: float(uses[use]) for use in USES}
-    return Accounts(by_use, incidents, seconds, _interval(history, incidents, seconds), find_spikes(history))
+    return Accounts(uses, incidents, seconds, _interval(history, incidents, seconds), find_spikes(history))
 
 
 class _Stint:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from raymega.checkpoint.store import run_of
 from raymega.config.load import load_config
-from raymega.config.locate import find_place, run_folder
+from raymega.config.locate import find_place, names_config, run_folder
 from raymega.config.schema import Config
 from raymega.convert.runs import advise_on_run
 from raymega.errors import CheckpointError
@@ -23,10 +23,6 @@ from raymega.tracking.reporter import Record
 
 Column = NDArray[np.float64]
 _COLUMNS = ("step", "time", "samples", "loss", "lr", "grad_norm", "tokens", "seconds", "data_seconds", "workers")
-
-
-def names_config(path: str) -> bool:
-    return path.partition("?")[0].lower().endswith((".yaml", ".yml"))
 
 
 def find_run(location: str | os.PathLike[str]) -> Place:

@@ -7,12 +7,12 @@ from typing import Any
 from raymega.checkpoint.manifest import FILE, read_manifest, verify
 from raymega.checkpoint.store import Store, run_of
 from raymega.config.load import Overrides, load_config, parse_overrides
-from raymega.config.locate import find_place
+from raymega.config.locate import find_place, names_config
 from raymega.config.schema import RECIPE_SECTIONS
 from raymega.convert.runs import advise_on_run, find_checkpoint
 from raymega.errors import ConfigError, DamagedCheckpoint, DataError
 from raymega.insight.corpus import describe_corpus
-from raymega.insight.history import find_run, names_config
+from raymega.insight.history import find_run
 from raymega.insight.steps import step_of_config, step_of_run
 from raymega.run.folder import INFO
 from raymega.storage import Place

@@ -10,7 +10,7 @@ from raymega import __version__
 from raymega.checkpoint.store import Store
 from raymega.config.load import dump_config
 from raymega.display import format_duration, format_value
-from raymega.insight.accounts import settle
+from raymega.insight.accounts import Accounts
 from raymega.insight.charts import Chart, across, chart
 from raymega.insight.history import History
 from raymega.run.folder import CONFIG
@@ -20,15 +20,16 @@ _MOST_EVENTS = 1000
 _UNLISTED = ("checkpoint", "data", "open")
 
 
-def render(history: History) -> str:
+def render(history: History, accounts: Accounts) -> str:
     import jinja2
 
-    accounts, steps = settle(history), history.steps
+    steps, last_step = history.steps, history.last_step
+    saved = Store(history.dir).steps() if accounts.spikes else []
     total = sum(accounts.worker_seconds.values())
     decimals = 4 if total < 3600 else 2 if total < 360_000 else 0
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters |= {
-        "across": lambda step: across(step, history.last_step),
+        "across": lambda step: across(step, last_step),
         "clock": lambda time: f"{datetime.fromtimestamp(time, UTC):%d %b %H:%M:%S}",
         "count": lambda number: f"{number:,.0f}",
         "duration": format_duration,
@@ -46,7 +47,7 @@ def render(history: History) -> str:
         tokens=steps["tokens"].sum(),
         scores=scores(history.evaluations[-1]) if history.evaluations else {},
         charts=_charts(history),
-        spikes={step: _commands(history, step) for step in accounts.spikes},
+        spikes={step: _commands(history, step, saved) for step in accounts.spikes},
         events=listed[-_MOST_EVENTS:],
         num_events=len(listed),
         config=dump_config(history.config),
@@ -78,11 +79,11 @@ def _charts(history: History) -> list[Chart]:
     return [each for each in found if each is not None]
 
 
-def _commands(history: History, step: int) -> list[str]:
+def _commands(history: History, step: int, saved: list[int]) -> list[str]:
     """Return the commands that show a step's batch and, if a checkpoint from before it is kept, that leave it out."""
     store, config = Store(history.dir), history.config
     commands = [["raymega", "inspect", str(history.dir), "--step", str(step)]]
-    if earlier := [saved for saved in store.steps() if saved < step]:
+    if earlier := [each for each in saved if each < step]:
         branch = {
             "run.dir": history.dir.parent / f"{history.dir.name}-without-{step}",
             "run.branch_from": store.folder(earlier[-1]),

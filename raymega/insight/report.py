@@ -16,16 +16,18 @@ from raymega.tracking.mlflow import attach_to_run, tracking_uri
 def report(run: str | os.PathLike[str], out: str | os.PathLike[str] | None = None) -> dict[str, Any]:
     """Write the page to `out`, or else to report.html in the run folder. Return its path and its figures."""
     history = History.read(find_run(run))
-    file, page = history.dir / REPORT if out is None else place(out), render(history).encode()
+    file = history.dir / REPORT if out is None else place(out)
     if not file.name.lower().endswith((".html", ".htm")):
         raise UserError(f"--out {out} must be a file whose name ends in .html")
+    accounts = settle(history)
+    page = render(history, accounts).encode()
     try:
         file.write(page)
     except OSError as error:
         raise UserError(f"{file} cannot be written ({error.strerror or error}); choose a place with --out") from None
     problem = _attach(history, page) if history.config.run.mlflow else None
     attached = history.config.run.mlflow and problem is None
-    return {"version": 1, "path": str(file), "attached": attached, "mlflow_problem": problem, **asdict(settle(history))}
+    return {"version": 1, "path": str(file), "attached": attached, "mlflow_problem": problem, **asdict(accounts)}
 
 
 def _attach(history: History, page: bytes) -> str | None:

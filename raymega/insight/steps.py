@@ -4,7 +4,6 @@ from typing import Any
 
 from raymega.config.batches import batch_size, samples_within
 from raymega.config.load import load_config
-from raymega.config.locate import among_runs
 from raymega.config.recipe import PLACES
 from raymega.config.schema import Config
 from raymega.engine.job import Job, plan_job
@@ -50,7 +49,7 @@ def step_of_run(run_dir: Place, step: int, overrides: dict[str, Any], task: Task
 
 def _trunk(checkpoint: str, step: int) -> Place:
     try:
-        return find_run(str(among_runs(checkpoint)))
+        return find_run(checkpoint)
     except CheckpointError:
         raise CheckpointError(f"step {step} is from before the branch from {checkpoint}; inspect that run") from None
 

@@ -8,6 +8,7 @@ from raymega import __version__
 from raymega.engine.job import Job
 from raymega.engine.messages import File
 from raymega.errors import CheckpointError, Interrupted
+from raymega.insight.accounts import settle
 from raymega.insight.history import History
 from raymega.insight.page import render
 from raymega.insight.status import headline
@@ -78,7 +79,7 @@ def _write_report(run: Run, lock: RunLock) -> None:
     def write() -> None:
         if lock.held():
             history = History.of(run.dir, run.job.config, run.recorder.events(), run.recorder.history())
-            run.handle(File(REPORT, render(history).encode(), attach=True))
+            run.handle(File(REPORT, render(history, settle(history)).encode(), attach=True))
 
     if run.job.steps:
         try:
