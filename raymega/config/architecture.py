@@ -82,6 +82,10 @@ class Architecture:
     def gated(self) -> bool:
         return self.activation.endswith("glu")
 
+    @property
+    def attention_scale(self) -> float:
+        return self.head_size**-0.5 if self.scale_attention else 1.0
+
     @classmethod
     def of(cls, config: Config, vocab_size: int) -> "Architecture":
         values = encode(fill_model(config)) | {"vocab_size": vocab_size}

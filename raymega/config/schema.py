@@ -131,7 +131,9 @@ class ModelConfig:
     dropout: float | None = setting(None, "Dropout on embeddings and residual branches (0.1).", at_least=0, below=1)
     attention_dropout: float | None = setting(None, "Dropout on attention weights (0.1).", at_least=0, below=1)
     attention_kernel: Literal["auto", "keyed", "fused"] = setting(
-        "auto", "keyed draws the same attention dropout on any layout; fused is faster on a GPU, where auto picks it."
+        "auto", 
+        "keyed draws the same attention dropout on any layout; fused is torch's, which does not. auto is keyed, except "
+        "on a GPU without Triton's kernels.",
     )
     norm: Norm | None = setting(None, "Kind of normalisation.")
     norm_placement: NormPlacement | None = setting(None, "Normalise before each branch, or after each sum.")
@@ -272,6 +274,9 @@ class LayoutConfig:
     )
     micro_batch: int | Literal["auto"] = setting("auto", "Most samples that a worker holds at once.", at_least=1)
     recompute: Recompute = setting("none", "Redo attention (selective) or whole blocks (full) to save memory.")
+    kernels: Literal["auto", "torch", "triton"] = setting(
+        "auto", "Whose attention runs. On a GPU, auto takes Triton's where there is dropout or a bias, else torch's."
+    )
     compile: bool | Literal["auto"] = setting("auto", "Compile each block; auto does so on a GPU.")
 
     @property

@@ -19,7 +19,9 @@ from raymega.errors import CheckpointError
 from raymega.keys import derive
 from raymega.model.flops import useful_flops
 from raymega.model.init import initialise
-from raymega.model.inputs import Kernels, to_inputs
+from raymega.model.inputs import DropoutPlan, to_inputs
+from raymega.model.kernels.choice import Kernels
+from raymega.model.layers import Vocabulary, casting_once
 from raymega.model.transformer import Carry, Scores, Transformer
 from raymega.optim.layerwise import OPTIMIZERS
 from raymega.optim.norms import squared_norms
@@ -63,11 +65,14 @@ class Engine:
         self.stages = {index: stages[index] for index in range(mesh.pipeline.rank, len(stages), mesh.pipeline.size)}
         blocks = {index: stage.all_blocks for index, stage in self.stages.items()}
         dtypes = (torch.promote_types(kernels.dtype, torch.float32), kernels.dtype)
-        self.sharded = Sharded(stages, blocks, mesh, dtypes, layout.zero)
+        self.sharded = Sharded(stages, blocks, mesh, dtypes, layout.zero, keep_casts=layout.recompute != "full")
         self.shards = self.sharded.shards
+        modules = (module for stage in self.stages.values() for module in stage.modules())
+        self._vocabularies = [module for module in modules if isinstance(module, Vocabulary)]
         self.optimizer = OPTIMIZERS[job.config.optim.kind](self.shards, job.config.optim, mesh.stage)
         self.share = Share(mesh.data.rank, mesh.data.size, self._agree_on_micro_batch())
         self.stopwatch = Stopwatch(mesh.device)
+        self._dropout = DropoutPlan(derive(self.seed, "dropout"), job.model.hidden_size, job.model.num_heads)
         self._pipeline = self._connect(stages) if len(stages) > 1 else None
         # Every rank of a replica loads the batch, and every rank of its last stage has the loss. One reports them.
         self._reports = mesh.tensor.rank == 0 and mesh.pipeline.rank == mesh.pipeline.size - 1
@@ -115,7 +120,7 @@ class Engine:
                 sums.add_(torch.stack([output.sums[term].detach() for term in terms]))
             return (output.objective,)
 
-        with self.stopwatch("passes"):
+        with self.stopwatch("passes"), casting_once(self._vocabularies):
             if self._pipeline is not None:
                 self._pipeline.run(forward, len(batches))
             for number in range(len(batches) if self._pipeline is None else 0):
@@ -179,11 +184,11 @@ class Engine:
         return None
 
     def _forward(self, stage: int, batch: MicroBatch, weights: Tensor, carry: Carry) -> Scores | Carry:
-        if self.kernels.fused_attention:
-            # The fused kernel draws from torch's generator, so a replay on the same layout needs it reseeded.
+        if self.kernels.attention == "padded":
+            # That kernel draws from torch's generator, so a replay on the same layout needs it reseeded.
             reseed = torch.cuda.manual_seed if self.mesh.device.type == "cuda" else torch.default_generator.manual_seed
             reseed(derive(self.seed, "fused", batch.indices.start, stage, self.mesh.tensor.rank))
-        inputs = to_inputs(batch, self.kernels, derive(self.seed, "dropout"))
+        inputs = to_inputs(batch, self.kernels, self._dropout)
         return self.stages[stage](inputs, dict(zip(batch.counts, weights, strict=True)), carry)
 
     def _connect(self, stages: Sequence[Transformer]) -> "Pipeline":

@@ -13,6 +13,7 @@ from raymega.config.schema import Config
 from raymega.convert.start import FirstWeights, plan_start
 from raymega.data.sample import Dataset, Datasets
 from raymega.data.stream import Stream
+from raymega.engine.kernels import check_choice
 from raymega.engine.progress import Progress
 from raymega.errors import ConfigError
 from raymega.optim.schedule import learning_rate
@@ -82,6 +83,7 @@ def plan_job(config: Config, task: Task | None = None) -> Job:
         config = replace(config, train=replace(train, steps=DEFAULT_STEPS))
     data = replace(data, notes=(*data.notes, *idle_settings(config)))
     model = Architecture.of(config, data.vocab_size)
+    check_choice(config, model)
     return Job(config, task, model, data, min(limits, default=DEFAULT_STEPS), first_weights)
 
 

@@ -1,22 +1,91 @@
-"""Choosing kernels for a device."""
+"""Choosing kernels for a device. Importing this imports no torch, so the driver and the planner follow the same rules."""
 
-import torch
+import importlib.util
+import os
+from dataclasses import replace
+from typing import TYPE_CHECKING, Literal
 
-from raymega.engine.job import Job
-from raymega.model.inputs import Kernels
+from raymega.config.architecture import Architecture
+from raymega.config.schema import Config
+from raymega.errors import ConfigError
+from raymega.model.sizes import LARGEST_HEAD
 
-DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp64": torch.float64}
+if TYPE_CHECKING:
+    import torch
+
+    from raymega.engine.job import Job
+    from raymega.model.kernels.choice import Kernels
+
+Part = Literal["triton", "flash", "padded", "compiled"]  # those that are checked at the start, and can be done without
+
+_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp64": "float64"}
 
 
-def choose_kernels(job: Job, device: torch.device) -> Kernels:
-    config, gpu = job.config, device.type == "cuda"
-    dtype = DTYPES.get(config.train.precision, torch.float32)
-    fast = gpu and dtype != torch.float64
+def choose_kernels(job: "Job", device: "torch.device") -> "Kernels":
+    """Return what the config asks for. `verify_kernels` then finds out whether the device can do it."""
+    import torch
+
+    from raymega.model.kernels.choice import Kernels
+
+    config, gpu, size = job.config, device.type == "cuda", job.model.head_size
+    attention, precision = choose_attention(config, gpu), config.train.precision
+    flash_can = gpu and precision in ("fp16", "bf16") and size % 8 == 0 and size <= LARGEST_HEAD
     return Kernels(
         device=device,
-        dtype=dtype,
-        fused_attention=fast if config.model.attention_kernel == "auto" else config.model.attention_kernel == "fused",
-        hashed_dropout=gpu,
-        compiled=fast if config.layout.compile == "auto" else config.layout.compile,
+        dtype=getattr(torch, _DTYPES.get(precision, "float32")),
+        attention=attention,
+        flash_attention=flash_can and attention != "blockwise" and config.layout.kernels != "triton",
+        hashed_dropout=gpu or attention == "triton",
+        compiled=gpu and precision != "fp64" if config.layout.compile == "auto" else config.layout.compile,
         row_multiple=64 if gpu else 16,
     )
+
+
+def choose_attention(config: Config, gpu: bool) -> Literal["blockwise", "padded", "triton"]:
+    wanted, dropout_kind = config.layout.kernels, config.model.attention_kernel
+    fast = gpu and config.train.precision != "fp64"
+    if wanted == "triton" or (wanted == "auto" and fast and dropout_kind != "fused"):
+        return "triton"
+    return "padded" if dropout_kind == "fused" or (dropout_kind == "auto" and fast) else "blockwise"
+
+
+def without(part: Part, kernels: "Kernels", job: "Job") -> "Kernels":
+    """Return the kernels to use when `part` does not work."""
+    if part == "compiled":
+        return replace(kernels, compiled=False)
+    if part == "flash":
+        return replace(kernels, flash_attention=False)
+    if part == "padded":
+        return replace(kernels, attention="blockwise", flash_attention=False)
+    config = replace(job.config, layout=replace(job.config.layout, kernels="torch"))
+    return replace(choose_kernels(replace(job, config=config), kernels.device), compiled=kernels.compiled)
+
+
+def check_choice(config: Config, model: Architecture) -> None:
+    """Refuse a choice that no device could follow."""
+    if config.layout.kernels != "triton":
+        return
+    if config.model.attention_kernel == "fused":
+        raise ConfigError(
+            "model.attention_kernel=fused asks for torch's attention and layout.kernels=triton for Triton's; "
+            "set one of them to auto"
+        )
+    if model.head_size > LARGEST_HEAD:
+        raise ConfigError(
+            f"layout.kernels=triton takes heads of up to {LARGEST_HEAD}, and model.head_size is {model.head_size}; "
+            "set layout.kernels=auto"
+        )
+
+
+def check_device(config: Config, gpu: bool) -> None:
+    """Refuse a choice that this kind of device cannot follow, in this process's environment."""
+    if config.layout.kernels != "triton" or gpu:
+        return
+    if os.environ.get("TRITON_INTERPRET") != "1":
+        raise ConfigError(
+            "layout.kernels=triton needs a GPU, and this run is on CPUs. Set layout.kernels=auto or, to try the "
+            "kernels in Triton's slow interpreter, set TRITON_INTERPRET=1 in the environment of the driver and of "
+            "every node"
+        )
+    if importlib.util.find_spec("triton") is None:
+        raise ConfigError("layout.kernels=triton needs Triton, which torch's CPU build lacks; `pip install triton`")

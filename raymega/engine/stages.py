@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from raymega.config.stages import cut_stages
 from raymega.engine.job import Job
-from raymega.model.inputs import Kernels
+from raymega.model.kernels.choice import Kernels
 from raymega.model.transformer import Transformer
 from raymega.parallel.mesh import Group
 from raymega.parallel.spec import specs_of

@@ -17,7 +17,7 @@ from raymega.data.tokenizer import Tokenizer
 from raymega.errors import RaymegaError
 from raymega.exporter.logits import Logits, difference, own_logits, stock_logits
 from raymega.exporter.target import Target
-from raymega.model.inputs import Kernels
+from raymega.model.kernels.choice import Kernels
 from raymega.model.transformer import Transformer
 from raymega.parallel.mesh import Mesh
 from raymega.parallel.sharding import Sharded

@@ -10,7 +10,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from raymega.data.batch import collate
 from raymega.data.sample import Sample
-from raymega.model.inputs import Kernels, to_inputs
+from raymega.model.inputs import to_inputs
+from raymega.model.kernels.choice import Kernels
 from raymega.model.layers import Vocabulary
 from raymega.model.transformer import Transformer
 from raymega.tasks.bert.head import BertHead

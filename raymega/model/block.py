@@ -11,6 +11,7 @@ from raymega.config.architecture import Architecture
 from raymega.config.schema import Recompute
 from raymega.model.attention import Attention, Context, output_std
 from raymega.model.dropout import Noise, dropout
+from raymega.model.kernels.choice import Kernels
 from raymega.model.layers import Linear, Norm
 from raymega.parallel.collectives import all_rows, enter, own_rows
 from raymega.parallel.mesh import Group
@@ -46,11 +47,17 @@ class Block(nn.Module):
     """A `decoder` block also attends to the encoder's output. An `opening` one starts the residual stream afresh."""
 
     def __init__(
-        self, model: Architecture, tensor: Group, recompute: Recompute, decoder: bool = False, opening: bool = False
+        self,
+        model: Architecture,
+        tensor: Group,
+        kernels: Kernels,
+        recompute: Recompute,
+        decoder: bool = False,
+        opening: bool = False,
     ) -> None:
         super().__init__()
         self.rate, self.pre_norm, self.recompute = model.dropout, model.norm_placement == "pre", recompute == "full"
-        attention = partial(Attention, model, tensor, recompute == "selective")
+        attention = partial(Attention, model, tensor, kernels, recompute == "selective")
         self.attention_norm = None if opening else Norm(model, tensor)
         self.attention = attention(causal=model.causal or decoder)
         self.cross_norm = Norm(model, tensor) if decoder else None
@@ -61,8 +68,8 @@ class Block(nn.Module):
     def forward(self, x: Tensor, context: Context) -> Tensor:
         if not (self.recompute and x.requires_grad):
             return self._compute(x, context)
-        fused = context.rows.grid is not None  # only that kernel draws from torch's generator
-        return checkpoint(self._compute, x, context, use_reentrant=False, preserve_rng_state=fused)
+        padded = context.rows.grid is not None  # only that kernel draws from torch's generator
+        return checkpoint(self._compute, x, context, use_reentrant=False, preserve_rng_state=padded)
 
     def _compute(self, x: Tensor, context: Context) -> Tensor:
         noise, tensor = context.outputs.noise, self.mlp.tensor

@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from raymega.keys import Draws, fold
+from raymega.keys import Draws, derive, fold
+from raymega.parallel.mesh import Group
 
 _LEVELS = 2**16  # a mask element is one 16-bit draw, so rates are rounded to 1/65,536
 _MASK32 = 2**32 - 1
@@ -42,6 +44,9 @@ class StreamNoise:
     def at(self, site: int) -> "StreamNoise":
         return StreamNoise(tuple(fold(key, site) for key in self.keys), self.offsets, self.first)
 
+    def at_layer(self, layer: int) -> "StreamNoise":
+        return self.at(layer)
+
     def keep(self, x: Tensor, rate: float) -> Tensor:
         draws, mask = Draws(), torch.zeros(x.shape, dtype=torch.uint8)
         for key, (start, stop) in zip(self.keys, pairwise(self.offsets), strict=True):
@@ -58,17 +63,43 @@ class StreamNoise:
 
 @dataclass(frozen=True)
 class HashNoise:
-    """Masks from a hash of each token's key and the feature: elementwise, so it compiles into its neighbours."""
+    """Masks that cost one multiplication an element, so they compile into their neighbours and need not be kept.
 
-    keys: Tensor  # [tokens], 32 bits each
+    Each token, site, head and column has a hashed key, an odd 32-bit number. An element's draw is the wrapping product
+    of its keys. Two draws differ by a random odd factor, which leaves their high bits independent.
+    """
+
+    rows: Tensor  # [rows]: the tokens' keys
+    columns: Tensor  # those of the features, and in attention those of the places in a segment
+    heads: Tensor  # [all heads]
+    tensor: Group  # which may divide the rows
 
     def at(self, site: int) -> "HashNoise":
-        return HashNoise(mix32(self.keys ^ (fold(0, site) & _MASK32)))
+        factor = (fold(0, site) & _MASK32 | 1) - 2**31
+        return HashNoise(self.rows * factor, self.columns, self.heads, self.tensor)
+
+    def at_layer(self, layer: int) -> "HashNoise":
+        """Factors commute, so layers and sites must not share numbers."""
+        return self.at(derive("layer", layer))
 
     def apply(self, x: Tensor, rate: float, residual: Tensor | None) -> Tensor:
-        features = mix32(torch.arange(1, x.shape[1] + 1, device=x.device))
-        y = x * (mix32(self.keys[:, None] ^ features) >> 16 >= threshold_of(rate)) * gain_of(rate)
+        y = x * hashed_keep(self.tensor.part(self.rows), self.columns[: x.shape[1]], rate) * gain_of(rate)
         return y if residual is None else residual + y
+
+
+def hashed_keys(counts: NDArray[np.int64], key: NDArray[np.uint64] | int) -> NDArray[np.int32]:
+    """Return the odd key of each count, under one 64-bit key or under one each."""
+    low, high = (np.asarray(half, np.int64) for half in (key & _MASK32, key >> 32))
+    return (_mix32(_mix32(counts ^ low) ^ high) | 1).astype(np.int32)
+
+
+def hashed_threshold(rate: float) -> int:
+    """Return the least draw that is kept. Draws are signed."""
+    return (threshold_of(rate) << 16) - 2**31
+
+
+def hashed_keep(rows: Tensor, columns: Tensor, rate: float) -> Tensor:
+    return rows[..., None] * columns >= hashed_threshold(rate)
 
 
 Noise = StreamNoise | HashNoise
@@ -83,8 +114,8 @@ def dropout(x: Tensor, rate: float, noise: Noise | None, site: int, residual: Te
     return noise.at(site).apply(x, rate, residual)
 
 
-def mix32(z: Any) -> Any:
-    """Scramble 32-bit values held in int64 arrays or tensors. The factors are below 2^31, so nothing overflows."""
+def _mix32(z: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Scramble 32-bit values. The factors are below 2^31, so nothing overflows."""
     z = ((z ^ (z >> 16)) * 0x21F0AAAD) & _MASK32
     z = ((z ^ (z >> 15)) * 0x735A2D97) & _MASK32
     return z ^ (z >> 15)

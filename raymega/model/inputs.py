@@ -1,7 +1,6 @@
 """A micro-batch as tensors on the device, with the index tables that the kernels need."""
 
-import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
@@ -12,26 +11,29 @@ from torch import Tensor
 from raymega.data.batch import MicroBatch
 from raymega.data.sample import Ints
 from raymega.keys import derive, fold
-from raymega.model.dropout import HashNoise, Noise, StreamNoise, mix32
-from raymega.parallel.mesh import Group, to_device
+from raymega.model.dropout import HashNoise, Noise, StreamNoise, hashed_keys
+from raymega.model.kernels.choice import Kernels
+from raymega.model.sizes import LARGEST_TILE
+from raymega.parallel.mesh import to_device
 
 
 @dataclass(frozen=True)
-class Kernels:
-    """Which implementation of each device-dependent part runs. All of them also work on a CPU, for the tests."""
+class DropoutPlan:
+    """A run's key, and the sizes of what is dropped."""
 
-    device: torch.device
-    dtype: torch.dtype = torch.float32
-    fused_attention: bool = False
-    hashed_dropout: bool = False
-    compiled: bool = False
-    row_multiple: int = 16  # token counts are rounded up to this, so that kernels see few distinct shapes
-    gpu_chunks: bool = False  # cut the loss as a GPU does, even on a CPU; the cut decides its collectives
-    tensor: Group = field(default_factory=Group)  # which may divide the rows
+    key: int
+    hidden_size: int
+    num_heads: int
 
-    def rounded(self, num_rows: int) -> int:
-        multiple = math.lcm(self.row_multiple, self.tensor.size if self.tensor.splits_rows else 1)
-        return -(-num_rows // multiple) * multiple
+
+@dataclass(frozen=True)
+class Segments:
+    """Runs of packed rows that attend only to themselves. The last holds the rows of no sample, and may be empty."""
+
+    offsets: Tensor  # [segments + 1], int32
+    bound: int  # at least the longest; rounded up, so that compiled blocks see few values
+    uniform: bool  # the last is empty, and the others are equally long
+    mixed: bool  # some segment has several documents, because one of them resumes after another
 
 
 @dataclass(frozen=True)
@@ -50,9 +52,11 @@ class Rows:
     offsets: tuple[int, ...]
     positions: Tensor  # [rows]
     documents: Tensor | None  # [rows]
-    grid: Grid | None  # for fused attention
-    keys: tuple[int, ...] | None  # [samples], for keyed attention dropout; None when evaluating
+    grid: Grid | None  # for padded attention
+    keys: tuple[int, ...] | None  # [samples], for blockwise attention's dropout; None when evaluating
     noise: Noise | None
+    samples: Segments | None = None  # for packed attention
+    segments: Segments | None = None  # the same, cut between documents
 
     @property
     def longest(self) -> int:
@@ -71,25 +75,24 @@ class Inputs:
     decoder_ids: Tensor | None = None  # with a decoder, `outputs` is its layout
 
 
-def to_inputs(batch: MicroBatch, kernels: Kernels, dropout_key: int | None) -> Inputs:
-    """Copy a micro-batch to the device without waiting for it. Evaluation passes no key."""
+def to_inputs(batch: MicroBatch, kernels: Kernels, dropout: DropoutPlan | None) -> Inputs:
+    """Copy a micro-batch to the device without waiting for it. Evaluation passes no plan."""
     stream, device = batch.stream, kernels.device
-    keys = None if dropout_key is None else tuple(fold(dropout_key, index) for index in batch.indices)
-    num_rows, wanted = kernels.rounded(len(stream.ids)), None
+    keys = None if dropout is None else tuple(fold(dropout.key, index) for index in batch.indices)
     positions = _counting(stream.lengths) if stream.positions is None else stream.positions
-    rows = outputs = _rows(stream.lengths, positions, stream.documents, num_rows, keys, kernels)
+    rows = outputs = to_rows(stream.lengths, kernels, dropout, keys, positions, stream.documents)
+    wanted = decoder_ids = None
     if batch.wanted is not None and batch.wanted_lengths is not None:
-        wanted = _copy(batch.wanted, device, kernels.rounded(len(batch.wanted)))
-        outputs = _rows(batch.wanted_lengths, positions[batch.wanted], None, len(wanted), keys, kernels)
-    decoder_ids = None
-    if (decoder := batch.decoder) is not None:
-        decoder_ids = _copy(decoder.ids, device, kernels.rounded(len(decoder.ids)))
-        keys = keys and tuple(fold(key, derive("decoder")) for key in keys)
-        outputs = _rows(decoder.lengths, _counting(decoder.lengths), None, len(decoder_ids), keys, kernels)
+        outputs = to_rows(batch.wanted_lengths, kernels, dropout, keys, positions[batch.wanted])
+        wanted = _copy(batch.wanted, device, len(outputs.positions))
+    if batch.decoder is not None:
+        site = derive("decoder")
+        outputs = to_rows(batch.decoder.lengths, kernels, dropout, keys and tuple(fold(key, site) for key in keys))
+        decoder_ids = _copy(batch.decoder.ids, device, len(outputs.positions))
     return Inputs(
         decoder_ids=decoder_ids,
-        ids=_copy(stream.ids, device, num_rows),
-        types=None if stream.types is None else _copy(stream.types, device, num_rows),
+        ids=_copy(stream.ids, device, len(rows.positions)),
+        types=None if stream.types is None else _copy(stream.types, device, len(rows.positions)),
         rows=rows,
         wanted=wanted,
         outputs=outputs,
@@ -98,29 +101,67 @@ def to_inputs(batch: MicroBatch, kernels: Kernels, dropout_key: int | None) -> I
     )
 
 
-def _rows(
+def to_rows(
     lengths: Ints,
-    positions: Ints,
-    documents: Ints | None,
-    num_rows: int,
-    keys: tuple[int, ...] | None,
     kernels: Kernels,
+    dropout: DropoutPlan | None = None,
+    keys: tuple[int, ...] | None = None,
+    positions: Ints | None = None,
+    documents: Ints | None = None,
 ) -> Rows:
-    device, tensor, offsets = kernels.device, kernels.tensor, (0, *np.cumsum(lengths).tolist())
-    noise: Noise | None = None
-    if keys is not None and kernels.hashed_dropout:
-        low, high = (np.repeat([key >> shift & 2**32 - 1 for key in keys], lengths) for shift in (0, 32))
-        noise = HashNoise(tensor.part(_copy(mix32(mix32(low ^ _counting(lengths)) ^ high), device, num_rows)))
-    elif keys is not None:
-        noise = StreamNoise(keys, offsets, num_rows // tensor.size * tensor.rank * tensor.splits_rows)
+    """Lay out samples of these lengths. In training, `keys` has each sample's dropout key."""
+    device, offsets = kernels.device, (0, *np.cumsum(lengths).tolist())
+    num_rows = kernels.rounded(offsets[-1])
+    samples = segments = None
+    if kernels.attention == "triton" or kernels.flash_attention:
+        samples = segments = _segments(np.array(offsets), num_rows, device)
+        if documents is not None:
+            segments = _document_segments(lengths, documents, num_rows, device)
     return Rows(
         offsets=offsets,
-        positions=_copy(positions, device, num_rows),
+        positions=_copy(_counting(lengths) if positions is None else positions, device, num_rows),
         documents=None if documents is None else _copy(documents, device, num_rows),
-        grid=_grid(lengths, num_rows, device) if kernels.fused_attention else None,
+        grid=_grid(lengths, num_rows, device) if kernels.attention == "padded" else None,
         keys=keys,
-        noise=noise,
+        noise=None if dropout is None or keys is None else _noise(offsets, num_rows, kernels, dropout, keys),
+        samples=samples,
+        segments=segments,
     )
+
+
+def _noise(
+    offsets: tuple[int, ...], num_rows: int, kernels: Kernels, dropout: DropoutPlan, keys: tuple[int, ...]
+) -> Noise:
+    tensor = kernels.tensor
+    if not kernels.hashed_dropout:
+        return StreamNoise(keys, offsets, num_rows // tensor.size * tensor.rank if tensor.splits_rows else 0)
+    lengths, rows = np.diff(offsets), np.zeros(num_rows, np.int32)
+    rows[: offsets[-1]] = hashed_keys(_counting(lengths), np.repeat(np.array(keys, np.uint64), lengths))
+    columns = hashed_keys(np.arange(dropout.hidden_size + num_rows + LARGEST_TILE), derive("columns"))
+    heads = hashed_keys(np.arange(dropout.num_heads), derive("heads"))
+    on_device = [to_device(torch.from_numpy(table), kernels.device) for table in (rows, columns, heads)]
+    return HashNoise(on_device[0], on_device[1], on_device[2], tensor)
+
+
+def _segments(offsets: Ints, num_rows: int, device: torch.device, mixed: bool = False) -> Segments:
+    closed = np.append(offsets, num_rows).astype(np.int32)
+    lengths = np.diff(closed)
+    bound = max(1, -(-int(lengths.max()) // LARGEST_TILE)) * LARGEST_TILE
+    uniform = bool(lengths[0] > 0 and lengths[-1] == 0 and (lengths[:-1] == lengths[0]).all())
+    return Segments(to_device(torch.from_numpy(closed), device), bound, uniform, mixed)
+
+
+def _document_segments(lengths: Ints, documents: Ints, num_rows: int, device: torch.device) -> Segments:
+    """A sample in which a document resumes stays whole. Each sample is cut alike in any micro-batch."""
+    offsets, mixed = [0], False
+    for own in np.split(documents, np.cumsum(lengths)[:-1]):
+        start, cuts = offsets[-1], np.flatnonzero(own[1:] != own[:-1]) + 1
+        if len(cuts) < len(np.unique(own)):
+            offsets += (start + cuts).tolist()
+        else:
+            mixed = True
+        offsets.append(start + len(own))
+    return _segments(np.array(offsets), num_rows, device, mixed)
 
 
 def _grid(lengths: Ints, num_rows: int, device: torch.device) -> Grid:

@@ -1,13 +1,17 @@
 """Linear layers, embeddings and norms, whole or split over a tensor group."""
 
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from raymega.config.architecture import Architecture
-from raymega.model.products import linear
+from raymega.model.kernels.products import linear
+from raymega.model.kernels.scatter import add_rows
 from raymega.model.sizes import VOCAB_MULTIPLE
 from raymega.parallel.collectives import leave
 from raymega.parallel.mesh import Group
@@ -38,6 +42,22 @@ class Linear(Layer):
             return linear(x, self.weight, self.bias)
         y = leave(linear(x, self.weight, None), self.tensor)
         return y if self.bias is None else y + self.bias.to(y.dtype)
+
+
+def project(x: Tensor, layers: Sequence[Linear], head_size: int) -> Sequence[Tensor]:
+    """Return each layer's output as [rows, heads, head_size]. In a compiled block, one product gives them all."""
+    if len(layers) == 1 or not torch.compiler.is_compiling():
+        return [layer(x).unflatten(1, (-1, head_size)) for layer in layers]
+    # The compiler joins the matrices again for backward. A kept copy would undo ZeRO-3's sharding of them.
+    weights = [layer.weight for layer in layers]
+    weight = checkpoint(_join, x.dtype, *weights, use_reentrant=False, preserve_rng_state=False)
+    biases = [layer.bias for layer in layers if layer.bias is not None]
+    y = linear(x, weight, _join(x.dtype, *biases) if biases else None)
+    return y.unflatten(1, (-1, head_size)).split([len(each) // head_size for each in weights], 1)
+
+
+def _join(dtype: torch.dtype, *parts: Tensor) -> Tensor:
+    return torch.cat([part.to(dtype) for part in parts])
 
 
 class Norm(Layer):
@@ -76,6 +96,15 @@ class Vocabulary(Layer):
         self.weight = self.declare("weight", spec)
         self.first = spec.local_offset(tensor)[0]
         self.num_real = max(0, min(len(self.weight), model.vocab_size - self.first))  # rows that are not padding
+        self.casts: dict[torch.dtype, Tensor] | None = None  # see `casting_once`
+
+    def cast(self, dtype: torch.dtype) -> Tensor:
+        """Return the matrix in the activations' type, outside autograd."""
+        if self.casts is None or dtype == self.weight.dtype:
+            return self.weight.detach().to(dtype)
+        if dtype not in self.casts:
+            self.casts[dtype] = self.weight.detach().to(dtype)
+        return self.casts[dtype]
 
     def locate(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """Return each id's row here, or any row where another rank has it, and which are here."""
@@ -90,19 +119,23 @@ class Vocabulary(Layer):
         return leave(_look_up(self.weight, rows) * here[:, None], self.tensor)
 
 
+@contextlib.contextmanager
+def casting_once(vocabularies: Sequence[Vocabulary]) -> Iterator[None]:
+    """Keep each matrix's cast until the block ends. The weights must not change in it."""
+    for vocabulary in vocabularies:
+        vocabulary.casts = {}
+    try:
+        yield
+    finally:
+        for vocabulary in vocabularies:
+            vocabulary.casts = None
+
+
 def gradient_of(param: Tensor) -> Tensor:
     """Return the gradient to add into. Going through autograd would cost a vocabulary-sized temporary per use."""
     if param.grad is None:
         param.grad = torch.zeros_like(param)
     return param.grad
-
-
-def add_rows(target: Tensor, rows: Tensor, values: Tensor) -> None:
-    """`target[rows] += values`, with repeated rows added in a fixed order."""
-    if target.device.type == "cpu":
-        target.index_add_(0, rows, values)
-    else:
-        target.index_put_((rows,), values, accumulate=True)  # sorts, where index_add_ would race
 
 
 def _look_up(weight: Tensor, ids: Tensor) -> Tensor:

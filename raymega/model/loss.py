@@ -1,8 +1,6 @@
 """Cross-entropy over a split vocabulary that never holds all the logits, and takes its gradients as it goes."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import torch
@@ -10,9 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from raymega.data.batch import split_evenly
-from raymega.model.inputs import Kernels
-from raymega.model.layers import Vocabulary, add_rows, gradient_of
-from raymega.model.products import add_outer_sum, product
+from raymega.model.kernels.choice import Kernels
+from raymega.model.kernels.exponentials import compiled_exponentiate, exponentiate_in_place
+from raymega.model.kernels.products import add_outer_sum, product
+from raymega.model.kernels.scatter import add_rows
+from raymega.model.layers import Vocabulary, gradient_of
 from raymega.model.sizes import CPU_CHUNK, CPU_TILE, GPU_CHUNK
 
 
@@ -29,23 +29,6 @@ def token_losses(
     return objective, losses[: len(labels)]
 
 
-def _exponentiate(logits: Tensor, labels: Tensor, num_real: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Return exp(logits - peak), the peak and the sum of each row, leaving out the label and the padding."""
-    wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    if num_real < wide.shape[1]:
-        wide[:, num_real:] = -torch.inf
-    columns = labels.clamp(0, wide.shape[1] - 1)
-    wide.scatter_add_(1, columns[:, None], torch.where(columns == labels, -torch.inf, 0).to(wide.dtype)[:, None])
-    peak = wide.amax(1).clamp_(min=torch.finfo(wide.dtype).min)
-    total = wide.sub_(peak[:, None]).exp_().sum(1)
-    return wide.to(logits.dtype), peak, total
-
-
-@cache
-def _compiled_exponentiate() -> Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor, Tensor]]:
-    return torch.compile(_exponentiate)
-
-
 @dataclass(frozen=True)
 class _Tile:
     rows: slice
@@ -59,11 +42,11 @@ class _Softmax:
 
     def __init__(self, vocabulary: Vocabulary, bias: Tensor | None, kernels: Kernels) -> None:
         self.vocabulary, self.bias_param = vocabulary, bias
-        self.matrix = vocabulary.weight.detach().to(kernels.dtype)
+        self.matrix = vocabulary.cast(kernels.dtype)
         self.bias = None if bias is None else bias.detach().to(kernels.dtype)
         on_cpu = kernels.device.type == "cpu" and not kernels.gpu_chunks
         self.chunk_size, self.tile_size = (CPU_CHUNK, CPU_TILE) if on_cpu else (GPU_CHUNK, len(self.matrix))
-        self.exponentiate = _compiled_exponentiate() if kernels.compiled and not on_cpu else _exponentiate
+        self.exponentiate = compiled_exponentiate() if kernels.compiled and not on_cpu else exponentiate_in_place
 
     def chunk(self, x: Tensor, labels: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Return each token's loss and, given each token's weight, this rank's part of the gradient of `x`."""

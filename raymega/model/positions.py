@@ -43,6 +43,6 @@ class RelativeBias(Layer):
         )
 
     def forward(self, length: int) -> Tensor:
-        """Return [heads, queries, keys]. Each diagonal is constant, so only one value is looked up for each."""
+        """Return [heads, 2 x length - 1]: the bias for each key's place minus the query's, with zero in the middle."""
         buckets = to_device(relative_buckets(torch.arange(1 - length, length), *self.rule), self.weight.device)
-        return F.embedding(buckets, self.weight).t().contiguous().unfold(1, length, 1).flip(1)
+        return F.embedding(buckets, self.weight).t().contiguous()

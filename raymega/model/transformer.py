@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from raymega.config.architecture import Architecture
@@ -12,8 +14,10 @@ from raymega.config.stages import num_units
 from raymega.keys import derive, fold
 from raymega.model.attention import Context
 from raymega.model.block import Block
-from raymega.model.dropout import dropout
-from raymega.model.inputs import Inputs, Kernels, Rows
+from raymega.model.dropout import Noise, dropout
+from raymega.model.inputs import Inputs, Rows
+from raymega.model.kernels.attend import prepare_bias
+from raymega.model.kernels.choice import Kernels
 from raymega.model.layers import Norm, Table, Vocabulary
 from raymega.model.positions import RelativeBias
 from raymega.parallel.collectives import all_rows, enter
@@ -21,6 +25,7 @@ from raymega.parallel.mesh import Group
 from raymega.parallel.spec import Layer
 
 Carry = tuple[Tensor, ...]
+_EMBEDDINGS_SITE = derive("embeddings")
 
 
 @dataclass(frozen=True)
@@ -58,15 +63,20 @@ class Embeddings(nn.Module):
         self.positions = Table(model.max_positions or 0, hidden, tensor, std) if learned else None
         self.types = Table(model.num_token_types, hidden, tensor, std) if whole and model.num_token_types else None
         self.norm = Norm(model, tensor) if whole and model.embedding_norm else None
+        # The look-ups stay outside, since they add their gradients in place.
+        self.combine = torch.compile(Embeddings._combine) if kernels.compiled else Embeddings._combine
 
     def forward(self, ids: Tensor, types: Tensor | None, rows: Rows) -> Tensor:
-        x = self.words(ids)
+        parts = [self.words(ids)]
         if self.positions is not None:
-            x = x + self.positions(self.tensor.part(rows.positions))
+            parts.append(self.positions(self.tensor.part(rows.positions)))
         if self.types is not None:
-            x = x + self.types(self.tensor.part(ids.new_zeros(ids.shape) if types is None else types))
-        x = x.to(self.dtype)
-        return dropout(x if self.norm is None else self.norm(x), self.rate, rows.noise, derive("embeddings"))
+            parts.append(self.types(self.tensor.part(ids.new_zeros(ids.shape) if types is None else types)))
+        return self.combine(self, parts, rows.noise)
+
+    def _combine(self, parts: list[Tensor], noise: Noise | None) -> Tensor:
+        x = sum(parts[1:], parts[0]).to(self.dtype)
+        return dropout(x if self.norm is None else self.norm(x), self.rate, noise, _EMBEDDINGS_SITE)
 
 
 class Transformer(nn.Module):
@@ -82,6 +92,7 @@ class Transformer(nn.Module):
         units: range | None = None,
     ) -> None:
         super().__init__()
+        self.kernels = kernels
         self.model, self.tensor, self.units = model, tensor, (units := units or range(num_units(model)))
         depth, decoder_depth, last = model.num_layers, model.num_decoder_layers or 0, num_units(model) - 1 in units
         layers = [layer for layer in range(depth) if 1 + layer in units]
@@ -90,12 +101,11 @@ class Transformer(nn.Module):
         embeds = 0 in units or 0 in decoder_layers
         self.embeddings = Embeddings(model, tensor, kernels, embeds) if embeds or (last and head.tied) else None
         self.relative_bias = RelativeBias(model, tensor, model.causal) if relative and layers else None
-        self.blocks = nn.ModuleDict(
-            {str(n): Block(model, tensor, recompute, opening=n == 0 and not model.embedding_residual) for n in layers}
-        )
+        block = partial(Block, model, tensor, kernels, recompute)
+        self.blocks = nn.ModuleDict({str(n): block(opening=n == 0 and not model.embedding_residual) for n in layers})
         self.norm = Norm(model, tensor) if pre_norm and 1 + depth in units else None
         self.decoder_relative_bias = RelativeBias(model, tensor, causal=True) if relative and decoder_layers else None
-        self.decoder_blocks = nn.ModuleDict({str(n): Block(model, tensor, recompute, True) for n in decoder_layers})
+        self.decoder_blocks = nn.ModuleDict({str(n): block(decoder=True) for n in decoder_layers})
         self.decoder_norm = Norm(model, tensor) if pre_norm and decoder_depth and last else None
         self.head = head if last else None
         if kernels.compiled:
@@ -158,22 +168,34 @@ class Transformer(nn.Module):
         )
 
     def _first_stack(self, x: Tensor, inputs: Inputs) -> Tensor:
-        bias = None if self.relative_bias is None else self.relative_bias(inputs.rows.longest)
+        bias = self._bias(self.relative_bias, inputs.rows)
         for name, block in self.blocks.items():
-            rows = _at_layer(inputs.rows, layer := int(name))
+            rows = self._at_layer(inputs.rows, layer := int(name))
             if layer == self.model.num_layers - 1 and self._narrows(inputs):
-                x = block(x, Context(rows, inputs.wanted, _at_layer(inputs.outputs, layer)))
+                x = block(x, Context(rows, inputs.wanted, self._at_layer(inputs.outputs, layer)))
             else:
                 x = block(x, Context(rows, None, rows, bias))
         return x
 
     def _decoder(self, x: Tensor, memory: Tensor, inputs: Inputs) -> Tensor:
-        bias = None if self.decoder_relative_bias is None else self.decoder_relative_bias(inputs.outputs.longest)
+        bias = self._bias(self.decoder_relative_bias, inputs.outputs)
         memory = enter(memory, self.tensor)  # once, so that all layers' gradients share one reduction
         for name, block in self.decoder_blocks.items():
-            rows = _at_layer(inputs.outputs, int(name))
+            rows = self._at_layer(inputs.outputs, int(name))
             x = block(x, Context(rows, None, rows, bias, memory, inputs.rows))
         return x
+
+    def _bias(self, table: RelativeBias | None, rows: Rows) -> Tensor | None:
+        return None if table is None else prepare_bias(table(rows.longest), self.kernels)
+
+    def _at_layer(self, rows: Rows, layer: int) -> Rows:
+        """Give a layer its own keys here, so that one compiled block serves every layer."""
+        if rows.keys is None or rows.noise is None:
+            return rows
+        rows, site = replace(rows, noise=rows.noise.at_layer(layer)), derive("attention", layer)
+        if self.kernels.fused_attention:
+            return rows
+        return replace(rows, keys=tuple(fold(key, site) for key in rows.keys or ()))
 
 
 def _compile(blocks: Sequence[nn.Module]) -> None:
@@ -183,11 +205,3 @@ def _compile(blocks: Sequence[nn.Module]) -> None:
     torch._dynamo.config.recompile_limit = max(64, torch._dynamo.config.recompile_limit)
     for block in blocks:
         block.compile()
-
-
-def _at_layer(rows: Rows, layer: int) -> Rows:
-    """Give a layer its own keys here, so that one compiled block serves every layer."""
-    if rows.keys is None or rows.noise is None:
-        return rows
-    site = derive("attention", layer)
-    return replace(rows, keys=tuple(fold(key, site) for key in rows.keys), noise=rows.noise.at(layer))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from raymega.parallel.casting import HalfCopies
 from raymega.parallel.exchange import FsdpGather, FsdpScatterSum, is_gloo
 from raymega.parallel.mesh import Group, Mesh
 from raymega.parallel.spec import ParamSpec, Piece, specs_of
@@ -40,7 +41,8 @@ class Sharded:
     """This rank's stages, given storage one shard at a time: no rank allocates more than its share.
 
     `stages` is all of the model's, without storage. A name in several of them is one tied parameter. `blocks` gives,
-    for each stage of this rank, the modules that are gathered and reduced one by one.
+    for each stage of this rank, the modules that are gathered and reduced one by one. With `keep_casts`, their
+    weights are cast to the activations' type once a step, as FSDP does for several replicas, and not at each use.
     """
 
     def __init__(
@@ -50,6 +52,7 @@ class Sharded:
         mesh: Mesh,
         dtypes: tuple[torch.dtype, torch.dtype],
         zero: int,
+        keep_casts: bool = False,
     ) -> None:
         self.mesh, self.zero = mesh, zero
         holders: dict[str, set[int]] = defaultdict(set)
@@ -70,6 +73,8 @@ class Sharded:
                 if shards.setdefault(name, shard) is not shard:
                     self._twins.append((shards[name], shard))
         self.shards = list(shards.values())
+        copied = keep_casts and not self._roots and dtypes[0] != dtypes[1]
+        self._copies = HalfCopies([block for own in blocks.values() for block in own] if copied else [], dtypes[1])
         # Every rank takes part in making every group, in the same order.
         groups = {ranks: mesh.among(ranks) for ranks in sorted({tuple(sorted(each)) for each in holders.values()})}
         self._ties: list[tuple[Shard, Group]] = [
@@ -83,6 +88,7 @@ class Sharded:
         for shard, twin in self._twins:
             twin.param.grad = None
             twin.weight.copy_(shard.weight)
+        self._copies.refresh()
 
     def before_backward(self, stage: int, last: bool) -> None:
         """Up to ZeRO-1, weights are gathered and gradients reduced once in a step, during the last backward."""

@@ -20,7 +20,7 @@ from raymega.tasks.denoising.mixture import mixture
 from raymega.tasks.task import task_of
 
 if TYPE_CHECKING:
-    from raymega.model.inputs import Kernels
+    from raymega.model.kernels.choice import Kernels
     from raymega.model.transformer import Head
     from raymega.parallel.mesh import Group
 

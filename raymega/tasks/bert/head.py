@@ -8,7 +8,8 @@ from torch import Tensor
 
 from raymega.config.architecture import Architecture
 from raymega.model.block import ACTIVATIONS
-from raymega.model.inputs import Inputs, Kernels
+from raymega.model.inputs import Inputs
+from raymega.model.kernels.choice import Kernels
 from raymega.model.layers import Linear, Norm, Vocabulary
 from raymega.model.loss import token_losses
 from raymega.model.sizes import VOCAB_MULTIPLE

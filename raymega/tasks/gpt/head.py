@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from raymega.config.architecture import Architecture
-from raymega.model.inputs import Inputs, Kernels
+from raymega.model.inputs import Inputs
+from raymega.model.kernels.choice import Kernels
 from raymega.model.layers import Vocabulary
 from raymega.model.loss import token_losses
 from raymega.model.transformer import Head, Scores

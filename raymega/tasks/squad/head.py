@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from raymega.config.architecture import Architecture
-from raymega.model.inputs import Inputs, Kernels
+from raymega.model.inputs import Inputs
+from raymega.model.kernels.choice import Kernels
 from raymega.model.layers import Linear, Vocabulary
 from raymega.model.transformer import Head, Scores
 from raymega.parallel.mesh import Group

@@ -13,21 +13,8 @@ from torch import Tensor
 
 from raymega.keys import Draws, fold
 from raymega.model.dropout import draw_keep, gain_of
+from raymega.model.kernels.pattern import Pattern
 from raymega.model.sizes import QUERY_BLOCK
-
-
-@dataclass(frozen=True)
-class Pattern:
-    """Who attends to whom, and what is dropped."""
-
-    query_offsets: tuple[int, ...]
-    key_offsets: tuple[int, ...]
-    causal: bool
-    documents: Tensor | None  # [rows]
-    dropout_keys: tuple[int, ...] | None  # [samples]
-    rate: float
-    first_head: int  # this rank's, among all
-    recompute: bool
 
 
 @dataclass(frozen=True)
@@ -38,25 +25,25 @@ class _Block:
     dropout_key: int | None
 
 
-def keyed_attention(
-    q: Tensor, k: Tensor, v: Tensor, scale: float, pattern: Pattern, bias: Tensor | None = None
-) -> Tensor:
-    """Take and return [rows, heads, head_size]; `bias` is [heads, queries, keys], the same for every sample.
-
-    Half-precision inputs are widened, as fused kernels do.
-    """
+def blockwise_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, pattern: Pattern) -> Tensor:
+    """`bias` is [heads, queries, keys], the same for every sample. Half precision is widened, as fused kernels do."""
+    if (group := q.shape[1] // k.shape[1]) > 1:
+        k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
     wide = torch.promote_types(q.dtype, torch.float32)
     keep_weights = torch.is_grad_enabled() and not pattern.recompute
     bias = None if bias is None else bias.to(wide)
-    return _Attention.apply(q.to(wide) * scale, k.to(wide), v.to(wide), bias, pattern, keep_weights).to(q.dtype)
+    return _Attention.apply(q.to(wide) * pattern.scale, k.to(wide), v.to(wide), bias, pattern, keep_weights).to(q.dtype)
 
 
 def _blocks(pattern: Pattern) -> Iterator[_Block]:
-    spans = zip(pairwise(pattern.query_offsets), pairwise(pattern.key_offsets), strict=True)
+    sample_keys = pattern.queries.keys if pattern.rate else None
+    if sample_keys and pattern.cross:
+        sample_keys = tuple(fold(key, -1) for key in sample_keys)
+    spans = zip(pairwise(pattern.queries.offsets), pairwise(pattern.keys.offsets), strict=True)
     for sample, ((first, last), (key_first, key_last)) in enumerate(spans):
         for start in range(first, last, QUERY_BLOCK):
             stop = min(start + QUERY_BLOCK, last)
-            key = fold(pattern.dropout_keys[sample], start - first) if pattern.dropout_keys else None
+            key = fold(sample_keys[sample], start - first) if sample_keys else None
             key_stop = stop if pattern.causal else key_last
             in_sample = (slice(None), slice(start - first, stop - first), slice(key_stop - key_first))
             yield _Block(slice(start, stop), slice(key_first, key_stop), in_sample, key)
@@ -78,6 +65,9 @@ class _Scorer:
         if self.future is not None:
             size = scores.shape[1]
             scores[:, :, -size:] += self.future[:size, :size]
+        if pattern.window is not None:
+            places = torch.arange(scores.shape[2], device=scores.device)
+            scores.masked_fill_(~pattern.sees(places[block.in_sample[1]], places), -torch.inf)
         if pattern.documents is not None:
             scores.masked_fill_(pattern.documents[block.queries, None] != pattern.documents[block.keys], -torch.inf)
         if block.dropout_key is None:
@@ -103,7 +93,7 @@ class _Attention(torch.autograd.Function):
             out[:, block.queries] = torch.bmm(_drop(weights, keep), values[:, block.keys])
             if keep_weights:
                 kept += [weights, keep]
-        if pattern.dropout_keys:
+        if pattern.rate:
             result *= gain_of(pattern.rate)
         ctx.pattern = pattern
         ctx.save_for_backward(q, k, v, result, bias, *kept)
@@ -115,7 +105,7 @@ class _Attention(torch.autograd.Function):
         (q, k, v, out), bias, kept = (tensor.transpose(0, 1) for tensor in saved[:4]), saved[4], saved[5:]
         grad = grad.transpose(0, 1)
         expected = (grad * out).sum(-1, keepdim=True)  # the softmax's correction term
-        if pattern.dropout_keys:
+        if pattern.rate:
             grad = grad * gain_of(pattern.rate)
         dq, dk, dv = torch.zeros_like(q), torch.zeros_like(k), torch.zeros_like(v)
         scorer, dbias = _Scorer(q, k, bias, pattern), None if bias is None else torch.zeros_like(bias)

@@ -1,0 +1,139 @@
+"""Checking a rank's kernels before it trains, and agreeing with the other ranks on which to use."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+from raymega.engine.job import Job
+from raymega.engine.kernels import Part, check_device, choose_kernels, without
+from raymega.errors import TrainingError
+from raymega.model.kernels.choice import Kernels
+from raymega.model.kernels.compare import AttentionCase, compare_attention, compare_compiled
+from raymega.model.sizes import LARGEST_HEAD, LARGEST_TILE
+from raymega.parallel.mesh import Mesh
+
+_NAMES: dict[Part, str] = {
+    "triton": "Triton's attention",
+    "flash": "torch's flash attention",
+    "padded": "torch's padded attention",
+    "compiled": "torch.compile",
+}
+
+
+@dataclass(frozen=True)
+class Verified:
+    kernels: Kernels
+    warnings: tuple[str, ...]
+
+
+def verify_kernels(job: Job, mesh: Mesh, tick: Callable[[], None] = lambda: None) -> Verified:
+    """Return the kernels that work on every rank. Collective over the world."""
+    gpu = mesh.device.type == "cuda"
+    check_device(job.config, gpu)
+    chosen = kernels = choose_kernels(job, mesh.device)
+    failures = []
+    for part in _NAMES:
+        checks = list(_checks(part, job, kernels))
+        if checks and (problem := _first_problem(part, checks, mesh, tick)):
+            kernels = without(part, kernels, job)
+            failures.append(f"{_NAMES[part]} failed its check on {problem}.")
+    warnings = []
+    if failures:
+        warnings.append(" ".join([*failures, *_costs(job, chosen, kernels)]))
+    elif gpu and kernels.attention == "padded" and job.model.attention_dropout:
+        warnings.append(f"The config asks for torch's attention. {_UNKEYED}")
+    if gpu and job.config.train.precision == "fp32":
+        warnings.append(
+            "train.precision is fp32, in which a GPU's products do not use its tensor cores and are several times "
+            "slower. Set it to bf16, or to fp16 on a card older than the A100."
+        )
+    return Verified(kernels, tuple(warnings))
+
+
+def _checks(part: Part, job: Job, kernels: Kernels) -> Iterator[Callable[[], None]]:
+    """Yield a check for each way in which the run will use `part`."""
+    if part == "compiled":
+        if kernels.compiled and job.config.layout.compile == "auto":
+            yield partial(compare_compiled, kernels)
+        return
+    if part == "triton" == kernels.attention:
+        yield partial(_require_fit, job, kernels.device)
+    for case in _attention_cases(job):
+        plain = kernels.flash_attention and not case.bias and not case.rate
+        if part == ("flash" if plain else kernels.attention):
+            # torch's own dropout has no reference.
+            own = replace(case, rate=0.0) if part == "padded" else case
+            yield partial(compare_attention, own, replace(kernels, flash_attention=plain))
+        if part == "flash" and plain and case.key_lengths is None:
+            yield partial(compare_attention, replace(case, lengths=(kernels.row_multiple,) * 2), kernels)
+
+
+def _attention_cases(job: Job) -> Iterator[AttentionCase]:
+    """Yield the model's kinds of attention, as it trains and as it is evaluated."""
+    model, parts = job.model, job.config.layout.tensor
+    longest = min(job.config.data.seq_len, 2 * LARGEST_TILE + 1)
+    lengths = (1, longest, longest // 3 + 1)
+    heads = (model.num_heads // parts, model.num_kv_heads // parts, model.head_size)
+    for rate in {model.attention_dropout, 0.0}:
+        case = AttentionCase(lengths, *heads, model.attention_scale, rate=rate)
+        yield replace(case, causal=model.causal, bias=model.positions == "relative")
+        if model.num_decoder_layers:
+            yield replace(case, causal=True, bias=model.positions == "relative")
+            yield replace(case, key_lengths=(*lengths[1:], lengths[0]))
+
+
+def _require_fit(job: Job, device: torch.device) -> None:
+    if job.model.head_size > LARGEST_HEAD:
+        raise ValueError(f"it takes heads of up to {LARGEST_HEAD}")
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+        raise ValueError("it needs the tensor cores of an A100 or a newer card")
+
+
+def _first_problem(part: Part, checks: list[Callable[[], None]], mesh: Mesh, tick: Callable[[], None]) -> str | None:
+    """Return the first rank on which a check fails, and how. Collective over the world."""
+    problems: list[str | None] = [None] * mesh.world.size
+    try:
+        for check in checks:
+            check()
+            tick()
+    except Exception as error:
+        lines = str(error).strip().splitlines() or [""]
+        problems[mesh.world.rank] = f"rank {mesh.world.rank} ({type(error).__name__}: {lines[-1].strip()[:300]})"
+        _require_alive(part, mesh.device, error)
+    if mesh.world.size > 1:
+        dist.all_gather_object(problems, problems[mesh.world.rank])
+    return next(filter(None, problems), None)
+
+
+def _require_alive(part: Part, device: torch.device, cause: Exception) -> None:
+    """After a fault on the device, CUDA refuses all further work in the process."""
+    try:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+    except RuntimeError:
+        way_out = {"triton": "layout.kernels=torch", "flash": "layout.kernels=triton", "compiled": "layout.compile=false"}
+        raise TrainingError(
+            f"the GPU faulted while {_NAMES[part]} was being checked ({cause}); "
+            f"if the card is sound, set {way_out.get(part, 'model.attention_kernel=keyed')}"
+        ) from cause
+
+
+_UNKEYED = "Its dropout depends on the layout, so after a resize the curve is the same only in distribution."
+
+
+def _costs(job: Job, chosen: Kernels, kernels: Kernels) -> Iterator[str]:
+    if kernels.attention == "padded" != chosen.attention:
+        yield "All ranks use torch's attention on padded batches, which is slower and takes more memory."
+        if job.model.attention_dropout:
+            yield _UNKEYED
+    elif kernels.attention != chosen.attention:
+        yield "All ranks use attention in plain torch, a sample at a time, which on a GPU is many times slower."
+        if job.model.attention_dropout or (job.model.dropout and kernels.hashed_dropout != chosen.hashed_dropout):
+            yield "It draws other dropout masks, which are still the same on every layout."
+    elif kernels.flash_attention != chosen.flash_attention:
+        yield f"All ranks use {_NAMES[kernels.attention]} in its place, which may be slower."  # type: ignore[index]
+    if kernels.compiled != chosen.compiled:
+        yield "All ranks run their blocks uncompiled, which is slower and takes more memory."

@@ -1,0 +1,42 @@
+"""Which implementation of each device-dependent part runs."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+
+from raymega.parallel.mesh import Group
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """All but `flash_attention` also work on a CPU, for the tests."""
+
+    device: torch.device
+    dtype: torch.dtype = torch.float32
+    attention: Literal["blockwise", "padded", "triton"] = "blockwise"
+    flash_attention: bool = False  # torch's takes over from that where there is no dropout and no bias
+    hashed_dropout: bool = False
+    compiled: bool = False
+    row_multiple: int = 16  # token counts are rounded up to this, so that kernels see few distinct shapes
+    gpu_chunks: bool = False  # cut the loss as a GPU does, even on a CPU; the cut decides its collectives
+    tensor: Group = field(default_factory=Group)  # which may divide the rows
+
+    @property
+    def fused_attention(self) -> bool:
+        return self.attention != "blockwise"
+
+    @property
+    def names(self) -> dict[str, str]:
+        """For the run's record."""
+        return {
+            "attention": self.attention,
+            "plain_attention": "flash" if self.flash_attention else self.attention,
+            "dropout": "hashed" if self.hashed_dropout else "stream",
+            "blocks": "compiled" if self.compiled else "eager",
+        }
+
+    def rounded(self, num_rows: int) -> int:
+        multiple = math.lcm(self.row_multiple, self.tensor.size if self.tensor.splits_rows else 1)
+        return -(-num_rows // multiple) * multiple
