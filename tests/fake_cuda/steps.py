@@ -1,0 +1,69 @@
+"""Play training steps on fake CUDA tensors, and write the traceback of each that fails.
+
+python -m tests.fake_cuda.steps CORPUS CASES.json OUTCOMES.json
+"""
+
+from tests import fake_cuda
+
+fake_cuda.install()
+
+# ruff: noqa: E402
+import contextlib
+import json
+import sys
+import traceback
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from raymega.engine import engine as engine_module
+from raymega.engine.engine import Engine
+from raymega.engine.process import tune_process
+from raymega.model.inputs import to_inputs
+from raymega.parallel.mesh import Mesh
+from tests.tiny import tiny_job
+
+CUDA = torch.device("cuda", 0)
+
+
+def play(corpus, settings, world_size=1, rank=0, planted=False):
+    """Train for a step and evaluate, as that rank. `planted` leaves the positions on the CPU."""
+    job = tiny_job(corpus, **settings)
+    tune_process(job, CUDA)
+    with contextlib.ExitStack() as stack:
+        if world_size > 1:
+            dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
+            stack.callback(dist.destroy_process_group)
+        if planted:
+            stack.enter_context(mock.patch.object(engine_module, "to_inputs", _with_cpu_positions))
+        mesh = Mesh.build(CUDA, job.config.layout)
+        stack.enter_context(fake_cuda.tensors())
+        engine = Engine(job, mesh)
+        batches = engine.share.load(job.data.train, range(job.config.train.global_batch))
+        engine.update(job.config.optim.lr, 1, engine.backward(batches).grad_norm)
+        assert {shard.grad.device for shard in engine.shards} == {CUDA}
+        engine.evaluate(batches[:1])
+
+
+def _with_cpu_positions(*args, **kwargs):
+    inputs = to_inputs(*args, **kwargs)
+    return replace(inputs, rows=replace(inputs.rows, positions=inputs.rows.positions.cpu()))
+
+
+def main(corpus, cases, outcomes):
+    errors = {}
+    for name, case in json.loads(cases.read_text()).items():
+        try:
+            play(corpus, **case)
+            errors[name] = None
+        except Exception:
+            errors[name] = traceback.format_exc()
+    outcomes.write_text(json.dumps(errors))
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))
