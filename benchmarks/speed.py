@@ -20,10 +20,10 @@ from itertools import pairwise
 from pathlib import Path
 
 import torch
+from raymega.model.products import product
 from workloads import WORKLOADS, workload
 
 import raymega
-from raymega.model.products import product
 
 HERE = Path(__file__).resolve().parent
 # glibc then keeps freed memory. It speeds the peers up, and raymega's ranks set the same for themselves.

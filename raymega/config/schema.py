@@ -131,7 +131,7 @@ class ModelConfig:
     dropout: float | None = setting(None, "Dropout on embeddings and residual branches (0.1).", at_least=0, below=1)
     attention_dropout: float | None = setting(None, "Dropout on attention weights (0.1).", at_least=0, below=1)
     attention_kernel: Literal["auto", "keyed", "fused"] = setting(
-        "auto", 
+        "auto",
         "keyed draws the same attention dropout on any layout; fused is torch's, which does not. auto is keyed, except "
         "on a GPU without Triton's kernels.",
     )

@@ -10,6 +10,7 @@ from raymega.config.schema import BertTask, Config, DenoisingTask, SquadTask, Ta
 from raymega.config.stages import cut_stages, num_units
 from raymega.convert.shapes import body_shapes, head_shapes
 from raymega.convert.source import OUTPUT, WORDS, Shape
+from raymega.engine.kernels import choose_attention, takes_flash
 from raymega.model.sizes import CPU_CHUNK, GPU_CHUNK, QUERY_BLOCK, VOCAB_MULTIPLE
 
 _SPLIT = (".query.", ".key.", ".value.", ".gate.", ".up.", ".output.weight", ".down.weight", "relative_bias.")
@@ -68,10 +69,10 @@ class Footprint:
 
     def __init__(self, config: Config, model: Architecture, gpu: bool) -> None:
         self.config, self.model, self.gpu, self.lengths = config, model, gpu, Lengths.of(config)
-        layout, kernel = config.layout, config.model.attention_kernel
+        layout = config.layout
         self.compute = {"fp16": 2, "bf16": 2, "fp64": 8}.get(config.train.precision, 4)  # bytes of an activation
         self.master = max(4, self.compute)  # and of a weight
-        self.fused = gpu and self.compute < 8 if kernel == "auto" else kernel == "fused"
+        self.attention, self.flash = choose_attention(config, gpu), takes_flash(config, model, gpu)
         self.row_parts = layout.tensor if layout.sequence_parallel else 1
         self.boundary = self.lengths.tokens * model.hidden_size * self.compute / self.row_parts
         self._counts = _local_counts(config.task, model, layout.tensor)
@@ -134,9 +135,13 @@ class Footprint:
     def _attention(self, queries: int, keys: int, causal: bool = False, cross: bool = False) -> float:
         model, layout = self.model, self.config.layout
         heads = model.num_heads / layout.tensor
-        if self.fused:
+        biased = model.positions == "relative" and not cross
+        if self.attention == "triton" or (self.flash and not biased and not model.attention_dropout):
+            rows = 2 * (queries + keys * model.num_kv_heads / model.num_heads) * model.head_size * self.compute
+            return heads * (rows + 2 * queries * self.master)  # with each query's log-sum and dropout key
+        if self.attention == "padded":
             # Samples of unequal length cost a packed copy of the output, and a padding mask spreads the bias over them.
-            mask = queries * keys * (model.positions == "relative" and not causal and not cross)
+            mask = queries * keys * (biased and not causal)
             return heads * (((2 if model.causal else 3) * queries + 2 * keys) * model.head_size + mask) * self.compute
         rows = 2 * (queries + keys) * self.master + queries * self.compute * (self.compute < self.master)
         seen = min(keys, (keys + QUERY_BLOCK) / 2) if causal else keys

@@ -27,14 +27,13 @@ def choose_kernels(job: "Job", device: "torch.device") -> "Kernels":
 
     from raymega.model.kernels.choice import Kernels
 
-    config, gpu, size = job.config, device.type == "cuda", job.model.head_size
+    config, gpu = job.config, device.type == "cuda"
     attention, precision = choose_attention(config, gpu), config.train.precision
-    flash_can = gpu and precision in ("fp16", "bf16") and size % 8 == 0 and size <= LARGEST_HEAD
     return Kernels(
         device=device,
         dtype=getattr(torch, _DTYPES.get(precision, "float32")),
         attention=attention,
-        flash_attention=flash_can and attention != "blockwise" and config.layout.kernels != "triton",
+        flash_attention=takes_flash(config, job.model, gpu),
         hashed_dropout=gpu or attention == "triton",
         compiled=gpu and precision != "fp64" if config.layout.compile == "auto" else config.layout.compile,
         row_multiple=64 if gpu else 16,
@@ -47,6 +46,13 @@ def choose_attention(config: Config, gpu: bool) -> Literal["blockwise", "padded"
     if wanted == "triton" or (wanted == "auto" and fast and dropout_kind != "fused"):
         return "triton"
     return "padded" if dropout_kind == "fused" or (dropout_kind == "auto" and fast) else "blockwise"
+
+
+def takes_flash(config: Config, model: Architecture, gpu: bool) -> bool:
+    """Whether torch's flash attention serves the calls that have no dropout and no bias."""
+    if not gpu or config.layout.kernels == "triton" or choose_attention(config, gpu) == "blockwise":
+        return False
+    return config.train.precision in ("fp16", "bf16") and model.head_size % 8 == 0 and model.head_size <= LARGEST_HEAD
 
 
 def without(part: Part, kernels: "Kernels", job: "Job") -> "Kernels":
@@ -77,11 +83,15 @@ def check_choice(config: Config, model: Architecture) -> None:
         )
 
 
+def interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
 def check_device(config: Config, gpu: bool) -> None:
     """Refuse a choice that this kind of device cannot follow, in this process's environment."""
     if config.layout.kernels != "triton" or gpu:
         return
-    if os.environ.get("TRITON_INTERPRET") != "1":
+    if not interpreting():
         raise ConfigError(
             "layout.kernels=triton needs a GPU, and this run is on CPUs. Set layout.kernels=auto or, to try the "
             "kernels in Triton's slow interpreter, set TRITON_INTERPRET=1 in the environment of the driver and of "

@@ -21,6 +21,7 @@ from raymega.engine.process import peak_memory_bytes, peak_tflops
 from raymega.engine.profiler import Profiler
 from raymega.engine.saver import Saver
 from raymega.engine.stragglers import Stragglers
+from raymega.engine.verification import verify_kernels
 from raymega.errors import DamagedCheckpoint
 from raymega.optim.scaling import LossScale
 from raymega.parallel.mesh import Mesh
@@ -37,7 +38,8 @@ class Loop:
             )
         self.job, self.start, self.world, self.link = job, start, mesh.world, link
         config = job.config
-        self.engine = Engine(job, mesh)
+        self.verified = verify_kernels(job, mesh, lambda: link.send(Tick()))
+        self.engine = Engine(job, mesh, self.verified.kernels)
         self.guard = Guard(config, start.rollbacks)
         self.saver = Saver(Store(place(config.run.dir)), start.token, mesh.world, link)
         self.stragglers = Stragglers(mesh.world.size, mesh.stage.size)
@@ -179,7 +181,10 @@ class Loop:
             f"worker{'s' * (self.world.size > 1)} (tensor {mesh.tensor.size} {stages}x data {mesh.data.size}), "
             f"micro-batch {len(parts[0])}" + (f"; a batch of {batch} leaves {idle} of them idle" if idle else "")
         )
-        return Loaded(self.world.size, len(parts[0]), summary)
+        kernels = self.engine.kernels
+        if kernels.fused_attention:
+            summary += f", {kernels.attention} attention" + (" or torch's flash" if kernels.flash_attention else "")
+        return Loaded(self.world.size, len(parts[0]), summary, kernels.names, self.verified.warnings)
 
     def _tell(self, message: Message) -> None:
         """Send what every rank knows, once."""

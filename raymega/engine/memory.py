@@ -87,6 +87,8 @@ class _Rank:
         self.whole = footprint.master * sum(self.blocks) + self.root
         self.shard = self.whole // self.layout.replicas_per_copy(split.replicas)
         self.wrapped = split.replicas > 1
+        copied = footprint.compute < footprint.master and not self.wrapped and self.layout.recompute != "full"
+        self.copies = footprint.compute * sum(self.blocks) if copied else 0  # in half precision; they last all run
         self.largest = max(self.root, footprint.master * max(self.blocks, default=0))  # that FSDP moves at once
 
     def peak(self) -> Memory:
@@ -125,13 +127,14 @@ class _Rank:
     def _last_reduction(self) -> Memory:
         """FSDP copies the gradients that it reduces into one buffer, and gloo copies that."""
         if not self.wrapped:
-            return Memory(gradients=self.whole + self.root // 2)
+            return Memory(gathered_weights=self.copies, gradients=self.whole + self.root // 2)
         copies = 2 if self.footprint.gpu else 3
         return Memory(gathered_weights=self.root, gradients=self.shard + copies * self.largest)
 
     def _update(self) -> Memory:
         """The layer-wise optimizers hold the roots of all second moments at once."""
-        return Memory(gradients=self.shard, optimizer=self.shard * (self.footprint.config.optim.kind != "adamw"))
+        roots = 0 if self.footprint.config.optim.kind == "adamw" else self.shard
+        return Memory(gathered_weights=self.copies, gradients=self.shard, optimizer=roots)
 
     def _in_flight(self) -> float:
         """Return the most micro-batches that have run forward and not backward, averaged over this rank's stages."""
@@ -150,8 +153,7 @@ class _Rank:
             return self.root + (2 * largest if self.layout.zero == 3 else every) + largest
         if footprint.compute == footprint.master:
             return 0
-        # Each forward casts the weights anew, and keeps the cast for its backward.
-        return largest if self.layout.recompute == "full" else every * self._in_flight()
+        return self.copies or largest  # a block that is recomputed casts its weights as it runs
 
     def _held_gradients(self) -> int:
         if self.split.count == 1:

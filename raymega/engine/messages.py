@@ -28,6 +28,8 @@ class Loaded:
     workers: int
     micro_batch: int  # the largest that a rank will hold
     summary: str
+    kernels: dict[str, str]
+    warnings: tuple[str, ...]  # about those; a run gives each once
 
 
 @dataclass(frozen=True)

@@ -114,7 +114,11 @@ def _require_alive(part: Part, device: torch.device, cause: Exception) -> None:
         if device.type == "cuda":
             torch.cuda.synchronize(device)
     except RuntimeError:
-        way_out = {"triton": "layout.kernels=torch", "flash": "layout.kernels=triton", "compiled": "layout.compile=false"}
+        way_out = {
+            "triton": "layout.kernels=torch",
+            "flash": "layout.kernels=triton",
+            "compiled": "layout.compile=false",
+        }
         raise TrainingError(
             f"the GPU faulted while {_NAMES[part]} was being checked ({cause}); "
             f"if the card is sound, set {way_out.get(part, 'model.attention_kernel=keyed')}"

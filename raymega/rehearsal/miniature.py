@@ -10,6 +10,7 @@ from raymega.config.load import load_config
 from raymega.config.schema import Config, LayoutConfig, RunConfig
 from raymega.data.files import formats
 from raymega.engine.job import Job, plan_job
+from raymega.engine.kernels import interpreting
 from raymega.run.record import METRICS
 from raymega.storage import place
 from raymega.tracking.journal import read_records
@@ -64,6 +65,7 @@ def shrink(config: Config, run_dir: str, steps: int, overrides: Mapping[str, Any
         "train.samples": None,
         "train.global_batch": min(config.train.global_batch, 7),  # prime, so that replicas get unequal shares
         "train.precision": "fp64",
+        "layout.kernels": layout.kernels if config.cluster.device == "cuda" or interpreting() else "auto",
         "layout.micro_batch": 1 if layout.micro_batch == 1 else 2,
         "cluster.threads_per_worker": 1,
         "cluster.preemption_notices": "none",
@@ -84,7 +86,8 @@ def compare_with_one_process(job: Job) -> Comparison:
 
     theirs = list(read_records(place(job.config.run.dir) / METRICS))
     run = replace(job.config.run, stop_at_step=theirs[-1]["step"], checkpoint_every=0)
-    ours = train_alone(replace(job, config=replace(job.config, layout=LayoutConfig(), run=run)))
+    layout = LayoutConfig(kernels=job.config.layout.kernels)
+    ours = train_alone(replace(job, config=replace(job.config, layout=layout, run=run)))
     differences = {}
     for key in ("loss", "grad_norm", "valid_loss"):
         first, second = ([(line["step"], line[key]) for line in lines if key in line] for lines in (ours, theirs))

@@ -15,6 +15,7 @@ from raymega.errors import DamagedCheckpoint, Interrupted, TrainingError
 from raymega.keys import derive
 from raymega.run.commits import Commits
 from raymega.run.folder import describe_run, read_info
+from raymega.run.kernels import last_kernels, masks_differ
 from raymega.run.lock import RunLock
 from raymega.run.record import METRICS, Recorder
 from raymega.run.resume import Origin, find_origin
@@ -59,6 +60,7 @@ class Run:
         self._micro_batch_limit: int | None = None
         self._deadline = time.monotonic() + 60 * (job.config.run.stop_after_minutes or math.inf)
         self._announced: set[str] = set()
+        self._kernels: dict[str, str] | None = None  # of the last start
 
     def is_complete(self) -> bool:
         """Whether a sound checkpoint already reaches the last step, so that no worker need start."""
@@ -162,6 +164,7 @@ class Run:
         if changes := [str(change) for change in origin.changes if str(change) not in self._announced]:
             self._announced.update(changes)
             self.recorder.warn("change", f"From step {step + 1}: {'; '.join(changes)}", step=step, changes=changes)
+        self._warn_of_kernels(message, step)
         verb = "Branching" if origin.branched else "Resuming"
         how = "Starting" if origin.folder is None else f"{verb} from step {step} ({origin.folder})"
         self.recorder.event(
@@ -170,6 +173,7 @@ class Run:
             step=step,
             workers=message.workers,
             ranks=self.ranks,
+            kernels=message.kernels,
             lost_steps=len(lost),
             lost_worker_seconds=sum(record["seconds"] * record["workers"] for record in lost),
             lost_until=max((record["time"] for record in lost), default=None),
@@ -180,6 +184,19 @@ class Run:
         if self._workers and self._returning is None:
             self._returning = (self._workers, self._cause)
         self.step, self._workers, self._micro_batch = step, message.workers, message.micro_batch
+
+    def _warn_of_kernels(self, message: Loaded, step: int) -> None:
+        before = self._kernels or (last_kernels(self.recorder.events(), self.job.config) if step else None)
+        warnings = [warning for warning in message.warnings if warning not in self._announced]
+        if step and before and masks_differ(before, message.kernels, self.job.model):
+            warnings.append(
+                f"From step {step + 1} dropout draws other masks, because the kernels are not those that the run had "
+                f"({before['attention']} attention, {before['dropout']} dropout). Its samples stay the same."
+            )
+        if warnings:
+            self.recorder.warn("kernels", " ".join(warnings), step=step)
+        self._announced.update(message.warnings)
+        self._kernels = message.kernels
 
     def _metrics(self, message: Metrics) -> None:
         record = message.record

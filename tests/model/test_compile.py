@@ -31,7 +31,7 @@ def graphs(monkeypatch):
 
 def test_the_gpu_kernels_compile_whole_and_not_again_for_each_layer_or_length(corpus, graphs):
     job = tiny_job(corpus, "gpt", model__num_layers=5, data__seq_len=16, layout__compile=True, train__precision="fp32")
-    kernels = replace(choose_kernels(job, torch.device("cpu")), fused_attention=True, hashed_dropout=True)
+    kernels = replace(choose_kernels(job, torch.device("cpu")), attention="padded", hashed_dropout=True)
     engine, lengths = Engine(job, Mesh(), kernels), set()
     engine.initialise()
     for step in range(12):
