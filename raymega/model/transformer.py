@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils._pytree import register_dataclass
 
 from raymega.config.architecture import Architecture
 from raymega.config.schema import Recompute
@@ -28,6 +29,10 @@ class Scores:
     objective: Tensor  # the sum over terms of weight x summed loss; what `backward` starts from
     sums: dict[str, Tensor]  # the summed loss of each term
     predictions: Sequence[Any] = ()  # one for each sample, in plain Python, when gradients are off; see `Scorable`
+
+
+# FSDP hooks backward onto the tensors in a module's output, and in torch 2.11 it finds only those in a pytree.
+register_dataclass(Scores)
 
 
 class Head(Layer):

@@ -19,6 +19,9 @@ Carry = tuple[Tensor, ...]
 Forward = Callable[[int, int, Carry], Carry]  # (stage, micro-batch, input); the last stage returns its objective
 BeforeBackward = Callable[[int, bool], None]  # (stage, whether it is the last micro-batch)
 
+# The library checks each output against its declared type. A head chooses its objective's, so that is cast to this.
+_OBJECTIVE_DTYPE = torch.float64
+
 
 class Pipeline:
     """`widths[s]` is the number of tensors that stage `s` takes, each shaped like `boundary`."""
@@ -45,18 +48,20 @@ class Pipeline:
         assert self._forward is not None
         outputs = self._forward(stage, number, carry if stage else ())
         if stage == len(self.widths) - 1:
-            return outputs
+            (objective,) = outputs
+            return (objective.to(_OBJECTIVE_DTYPE).reshape(()),)
         if max(map(len, outputs)) > len(self.boundary):
             raise TrainingError("a sample is longer than data.seq_len, which a pipeline cannot pass on")
         return tuple(F.pad(x, (0, 0, 0, len(self.boundary) - len(x))) for x in outputs)
 
     def _schedule(self, count: int) -> Any:
         group, last = self.mesh.pipeline, len(self.widths) - 1
+        objective = self.boundary[0, 0].to(_OBJECTIVE_DTYPE)
         stages = []
         for index in range(group.rank, last + 1, group.size):
             # Declared, or the library would run an extra forward to find them.
             takes = (self.boundary,) * self.widths[index] if index else (torch.zeros(1, dtype=torch.long),)
-            gives = (self.boundary,) * self.widths[index + 1] if index < last else (self.boundary[0, 0],)
+            gives = (self.boundary,) * self.widths[index + 1] if index < last else (objective,)
             stage = _Stage(_Call(self, index), index, last + 1, self.mesh.device, takes, gives, group=group.handle)
             stage.before_backward = lambda number, index=index: self.before_backward(index, number == count - 1)
             stages.append(stage)

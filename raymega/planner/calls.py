@@ -43,7 +43,8 @@ class Recorder(TorchDispatchMode):
 def _describe(func: Any, args: Sequence[Any]) -> Call:
     named = {argument.name: value for argument, value in zip(func._schema.arguments, args, strict=False)}
     group = tuple(dist.get_process_group_ranks(dist.ProcessGroup.unbox(named["process_group"])))
-    tensors = tuple((tuple(x.shape), x.dtype) for x in tree_leaves(args) if isinstance(x, torch.Tensor))
+    # A scalar counts as one element: torch 2.11's pipeline stages greet each other with a scalar, received as a vector.
+    tensors = tuple((tuple(x.shape) or (1,), x.dtype) for x in tree_leaves(args) if isinstance(x, torch.Tensor))
     operation = func._opname.strip("_").removesuffix("_base")
     if operation == "send":
         return Call("message", group, tensors, (dist.get_rank(), group[named["dst"]]))

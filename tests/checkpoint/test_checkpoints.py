@@ -95,7 +95,7 @@ def test_a_newer_format_is_refused_not_passed_over(half, tmp_path):
     file = tmp_path / "checkpoints/step-000004/manifest.json"
     file.write_text(file.read_text().replace('"version":1', '"version":99', 1))
     with pytest.raises(CheckpointError, match="format version 99"):
-        train(half)
+        train_on_ranks(1, half)
 
 
 def train_until(config, method, name, fatal):

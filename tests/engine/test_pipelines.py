@@ -1,7 +1,11 @@
 """Pipelines, sequence parallelism and every level of sharding give one process's run."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 
 from raymega.config.architecture import Architecture
 from raymega.config.stages import cut_stages
@@ -51,9 +55,37 @@ def test_gradients_equal_one_process(corpus, size, kind, layout, settings):
     assert_same_step(gradients(tiny_job(corpus, kind, **settings)), ours, 1e-12)
 
 
-def test_a_pipeline_in_fp16_is_near_one_process(corpus):
-    ours = gradients(tiny_job(corpus, "ul2", train__precision="fp16", layout={"pipeline": 2, "micro_batch": 2}), 2)
-    assert_same_step(gradients(tiny_job(corpus, "ul2")), ours, 4e-3)
+@pytest.mark.parametrize(
+    ("size", "kind", "precision", "layout", "tolerance"),
+    [
+        (2, "ul2", "fp16", {"pipeline": 2}, 4e-3),
+        (2, "bert", "bf16", {"pipeline": 2, "interleave": 2}, 3e-2),
+        (2, "gpt", "bf16", {"zero": 3}, 3e-2),
+    ],
+)
+def test_half_precision_is_near_one_process(corpus, size, kind, precision, layout, tolerance):
+    ours = gradients(tiny_job(corpus, kind, train__precision=precision, layout=layout | {"micro_batch": 2}), size)
+    assert_same_step(gradients(tiny_job(corpus, kind)), ours, tolerance)
+
+
+def units_left_unfinished(job):
+    """FSDP waits for a unit's reduction in `finalize_backward`. gloo needs no wait, so gradients cannot show a miss."""
+    engine, original = Engine(job, mesh_for(job)), FSDPParamGroup.finalize_backward
+    engine.initialise()
+    with patch.object(FSDPParamGroup, "finalize_backward", autospec=True, side_effect=original) as finalize:
+        engine.backward(engine.share.load(job.data.train, range(8)))
+    finished = {call.args[0].modules[0] for call in finalize.call_args_list}
+    units = [module for module in engine.model.modules() if isinstance(module, FSDPModule)]
+    assert units
+    return [type(unit).__name__ for unit in units if unit not in finished]
+
+
+def test_a_replicated_stage_that_holds_only_the_head_finishes_its_backward(corpus):
+    settings = {"model__vocab_size": 4096, "layout": {"pipeline": 2, "micro_batch": 2}}
+    job = tiny_job(corpus, "gpt", train__precision="bf16", **settings)
+    assert len(cut_stages(job.config, job.model)[-1]) == 1
+    assert on_ranks(4, units_left_unfinished, job) == [[]] * 4
+    assert_same_step(gradients(tiny_job(corpus, "gpt", model__vocab_size=4096)), gradients(job, 4), 3e-2)
 
 
 def embeddings_after(job, steps):

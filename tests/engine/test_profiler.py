@@ -4,13 +4,13 @@ import gzip
 import json
 
 import pytest
-from mlflow import MlflowClient
 
 from tests.ranks import train_on_ranks
 from tests.tiny import column, events, tiny_config
 
 
 def test_a_window_gives_a_trace_for_each_rank_and_a_table(corpus, tmp_path):
+    mlflow = pytest.importorskip("mlflow")
     run, settings = tmp_path / "run", {"run__profile": [2, 3], "run__peak_tflops": 0.5, "run__checkpoint_every": 3}
     summary = train_on_ranks(2, tiny_config(corpus, "gpt", run, train__steps=4, run__mlflow=True, **settings))
     traces = sorted((run / "profile").iterdir())
@@ -20,7 +20,7 @@ def test_a_window_gives_a_trace_for_each_rank_and_a_table(corpus, tmp_path):
     (table,) = events(run, "profile")
     assert all(table["seconds"][row] > 0 for row in ("forward", "backward", "saving", "communication (within those)"))
     assert column(run, "mfu") == pytest.approx([2 * rate for rate in column(run, "tflops")])
-    client = MlflowClient(summary.tracking_uri)
+    client = mlflow.MlflowClient(summary.tracking_uri)
     (tracked,) = client.search_runs([client.get_experiment_by_name("raymega").experiment_id])
     assert sorted(file.path for file in client.list_artifacts(tracked.info.run_id)) == [
         "report.html",
