@@ -17,6 +17,7 @@ from raymega.errors import ConfigError
 from raymega.parallel.mesh import Mesh
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 
 
 def choose_micro_batch(job: Job, mesh: Mesh) -> int:
@@ -46,6 +47,7 @@ def peak_tflops(device: torch.device, precision: Precision) -> float | None:
 def tune_process(job: Job, device: torch.device) -> None:
     """Set what is global to a process that does nothing but train."""
     if device.type == "cuda":
+        use_expandable_segments()
         torch.cuda.set_device(device)
         if job.config.train.precision == "bf16" and not torch.cuda.is_bf16_supported(including_emulation=False):
             raise ConfigError(f"{torch.cuda.get_device_name(device)} has no bf16 hardware; set train.precision=fp16")
@@ -59,3 +61,10 @@ def tune_process(job: Job, device: torch.device) -> None:
         # oneDNN keeps a kernel for each shape. Its default of 1,024 adds hundreds of megabytes as lengths vary.
         for name in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
             os.environ.setdefault(name, "128")
+
+
+def use_expandable_segments() -> None:
+    """Keep shapes that change at every step from fragmenting the GPU's memory, unless the user set up the allocator."""
+    if not any(name in os.environ for name in _ALLOCATOR_VARIABLES):
+        # Not through the environment: torch reads that once, and may have done so already.
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")

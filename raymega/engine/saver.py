@@ -12,6 +12,7 @@ from raymega.checkpoint.store import Store
 from raymega.checkpoint.tensors import write_pieces
 from raymega.engine.messages import Link, Part, Tick
 from raymega.engine.progress import Progress
+from raymega.engine.staging import staging_buffers
 from raymega.parallel.mesh import Group
 from raymega.parallel.spec import Piece
 from raymega.patience import patiently
@@ -42,10 +43,9 @@ class Saver:
 
     def _snapshot(self, pieces: Mapping[str, Piece]) -> dict[str, Piece]:
         """The buffers are kept: faulting in fresh memory would take longer than the copy."""
+        if not self._copies:
+            self._copies = staging_buffers({name: piece.data for name, piece in pieces.items()})
         for name, piece in pieces.items():
-            if name not in self._copies:
-                data = piece.data
-                self._copies[name] = torch.empty(data.shape, dtype=data.dtype, pin_memory=data.is_cuda)
             self._copies[name].copy_(piece.data, non_blocking=True)
         if any(piece.data.is_cuda for piece in pieces.values()):
             torch.cuda.synchronize()
