@@ -1,16 +1,20 @@
 """The groups that a rank belongs to."""
 
 from dataclasses import dataclass, field, replace
+from datetime import timedelta
+from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
 from raymega.config.schema import LayoutConfig
 from raymega.parallel.exchange import gather_into, scatter_sum_into
+
+_PIPELINE = "pipeline"  # describes the groups that carry messages between stages, and nothing else
 
 
 @dataclass(frozen=True)
@@ -65,43 +69,98 @@ class Mesh:
     stage: Group = field(default_factory=Group)  # all ranks that hold the same layers
     replicas: DeviceMesh | None = None  # the data group, as FSDP wants it
     shard_size: int = 1  # neighbouring replicas that divide one copy of the state
+    timeout: timedelta | None = None  # of each group's collectives; None for the backend's default
 
     @classmethod
-    def build(cls, device: torch.device, layout: LayoutConfig) -> "Mesh":
-        """Collective over the default process group."""
+    def build(cls, device: torch.device, layout: LayoutConfig, timeout: timedelta | None = None) -> "Mesh":
+        """Collective over the default process group, whose time-out torch does not pass on to subgroups."""
         size = dist.get_world_size() if dist.is_initialized() else 1
         if size == 1:
             return cls(device)
         num_replicas = size // layout.replica_size
         shard_size = layout.replicas_per_copy(num_replicas)
-        shape = (layout.pipeline, num_replicas // shard_size, shard_size, layout.tensor)
-        grid = init_device_mesh(device.type, shape, mesh_dim_names=("pipeline", "copy", "shard", "tensor"))
-        tensor = Group(grid.get_local_rank("tensor"), layout.tensor, grid.get_group("tensor"))
-        numbers = np.arange(size).reshape(layout.pipeline, num_replicas, layout.tensor)
+        ranks = np.arange(size).reshape(layout.pipeline, num_replicas, layout.tensor)
+        replica_ranks = ranks.transpose(0, 2, 1).reshape(-1, num_replicas)
+        world = _own_group(ranks.reshape(1, size), "world", device, timeout)
+        tensor = _own_group(ranks.reshape(-1, layout.tensor), "tensor", device, timeout)
+        data = _own_group(replica_ranks, "data", device, timeout)
+        pipeline = _own_group(ranks.reshape(layout.pipeline, -1).T, _PIPELINE, device, timeout)
+        if layout.tensor == 1:  # each further NCCL communicator takes GPU memory
+            stage = data
+        elif num_replicas == 1:
+            stage = tensor
+        else:
+            stage = _own_group(ranks.reshape(layout.pipeline, -1), "stage", device, timeout)
         return cls(
             device,
-            world=Group(dist.get_rank(), size, dist.group.WORLD),
+            world=world,
             tensor=replace(tensor, splits_rows=layout.sequence_parallel and layout.tensor > 1),
-            data=_own_group(numbers.transpose(0, 2, 1).reshape(-1, num_replicas)),
-            pipeline=Group(grid.get_local_rank("pipeline"), layout.pipeline, grid.get_group("pipeline")),
-            stage=_own_group(numbers.reshape(layout.pipeline, -1)),
-            replicas=grid["shard"] if shard_size == num_replicas else grid["copy", "shard"],
+            data=data,
+            pipeline=pipeline,
+            stage=stage,
+            replicas=_fsdp_mesh(data, replica_ranks, shard_size, device, timeout),
             shard_size=shard_size,
+            timeout=timeout,
         )
 
     def among(self, pipeline_ranks: tuple[int, ...]) -> Group:
         """Return this rank's counterparts at those places in the pipeline. Collective over the world."""
-        return _own_group(np.arange(self.world.size).reshape(self.pipeline.size, -1)[list(pipeline_ranks)].T)
+        table = np.arange(self.world.size).reshape(self.pipeline.size, -1)[list(pipeline_ranks)].T
+        return _own_group(table, "tied", self.device, self.timeout)
 
 
-def _own_group(table: NDArray[np.integer]) -> Group:
-    """Make a group of each row, and return the one that holds this rank."""
-    if table.shape[1] == 1:
+def count_collectives() -> dict[str, int]:
+    """Return how many collectives this rank has issued in each of its groups, by a name that all members share.
+
+    Callable from any thread. Pipeline groups are left out: gloo also counts messages, and stages send unequally many.
+    """
+    groups = list(dist.distributed_c10d._world.pg_map)
+    return {
+        f"{group.group_desc}/{group.group_name}": group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+        for group in groups
+        if group.group_desc != _PIPELINE
+    }
+
+
+def _own_group(table: NDArray[np.integer], name: str, device: torch.device, timeout: timedelta | None) -> Group:
+    """Make a group of each row, and return the one that holds this rank. Collective over the world."""
+    size = table.shape[1]
+    if size == 1:
         return Group()
-    if table.shape[1] == dist.get_world_size():
-        return Group(dist.get_rank(), table.shape[1], dist.group.WORLD)
-    handle, _ = dist.new_subgroups_by_enumeration(table.tolist())
-    return Group(dist.get_rank(handle), table.shape[1], handle) if dist.get_rank() in table else Group()
+    if size == dist.get_world_size() and name != _PIPELINE:
+        handle = dist.group.WORLD
+    else:
+        handle = _own_handle(table, name, timeout)
+    if handle is None:
+        return Group()
+    # NCCL connects, and allocates, at a group's first collective. Do that before torch's cache has filled the GPU.
+    dist.all_reduce(torch.zeros(1, device=device), group=handle)
+    return Group(dist.get_rank(handle), size, handle)
+
+
+def _own_handle(table: NDArray[np.integer], name: str, timeout: timedelta | None) -> Any:
+    handle, _ = dist.new_subgroups_by_enumeration(table.tolist(), timeout=timeout, group_desc=name)
+    return handle
+
+
+def _fsdp_mesh(
+    data: Group, replica_ranks: NDArray[np.integer], shard_size: int, device: torch.device, timeout: timedelta | None
+) -> DeviceMesh | None:
+    """`replica_ranks` has a row for each data group. `init_device_mesh` would make groups with no time-out of ours."""
+    if data.handle is None:
+        return None
+    if shard_size == data.size:
+        return DeviceMesh.from_group(data.handle, device.type, mesh_dim_names=("shard",))
+    grids = replica_ranks.reshape(len(replica_ranks), -1, shard_size)  # [data groups, copies, shards]
+    copy: dist.ProcessGroup | None
+    if shard_size == 1:  # FSDP wants a process group even for one rank
+        copy, shard = data.handle, _own_handle(grids.reshape(-1, 1), "shard", timeout)
+    else:
+        copy = _own_group(grids.transpose(0, 2, 1).reshape(-1, grids.shape[1]), "copy", device, timeout).handle
+        shard = _own_group(grids.reshape(-1, shard_size), "shard", device, timeout).handle
+    assert copy is not None
+    own = next(grid for grid in grids if dist.get_rank() in grid)
+    return DeviceMesh.from_group([copy, shard], device.type, own.tolist(), mesh_dim_names=("copy", "shard"))
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
