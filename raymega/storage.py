@@ -283,8 +283,12 @@ def _entry(info: Any) -> Entry:
     return Entry(info.base_name, info.size if info.is_file else None)
 
 
-@cache
 def _file_system(address: str) -> Any:
+    return _connect(address, os.getpid())  # a forked process must not use its parent's connections
+
+
+@cache
+def _connect(address: str, _pid: int) -> Any:
     from pyarrow import ArrowInvalid
     from pyarrow.fs import FileSystem
 

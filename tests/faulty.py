@@ -1,9 +1,12 @@
 """Real tasks with a fault put in."""
 
+import os
+import signal
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
 from raymega.checkpoint import tensors
@@ -108,3 +111,37 @@ class SlowDisk(Faulty):
         write = tensors._write
         tensors._write = lambda *args: time.sleep(0.1) or write(*args)
         return super().head(model, tensor, kernels)
+
+
+@dataclass(frozen=True)
+class Asynchronous(Gpt):
+    """As under NCCL, every rank waits at one line and watches no socket. Until `once` exists, rank 1 hangs or dies."""
+
+    once: str
+    dies: bool = False
+
+    def head(self, model, tensor, kernels):
+        head = super().head(model, tensor, kernels)
+        if not Path(self.once).exists():
+            head.register_forward_hook(self._strike)
+        return head
+
+    def _strike(self, *_):
+        Path(self.once).touch()
+        if dist.get_rank() != 1:
+            dist.all_reduce(torch.ones(1), async_op=True)
+        elif self.dies:
+            os.kill(os.getpid(), signal.SIGKILL)
+        time.sleep(10**6)
+
+
+class MissingInterface(Gpt):
+    """Makes each process that unpickles it look for a network interface that is not there."""
+
+    def __reduce__(self):
+        return _on_a_missing_interface, ()
+
+
+def _on_a_missing_interface():
+    os.environ["GLOO_SOCKET_IFNAME"] = "nowhere0"
+    return Gpt()

@@ -18,6 +18,7 @@ SUITE_SETTINGS = {
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "AWS_EC2_METADATA_DISABLED": "true",
+    "NCCL_SOCKET_IFNAME": "=lo",
 }
 
 

@@ -10,12 +10,12 @@ import torch.distributed as dist
 from raymega.data.batch import MicroBatch
 from raymega.data.sample import Dataset, Scorable
 from raymega.engine.engine import Engine, total_loss
-from raymega.engine.feed import prefetch
+from raymega.engine.feed import Load, prefetch
 from raymega.engine.messages import File, Link, Metrics, Tick, finite, loss_name
 from raymega.errors import ConfigError
 
 
-def evaluate(engine: Engine, dataset: Dataset, step: int, link: Link) -> None:
+def evaluate(engine: Engine, dataset: Dataset, load: Load, step: int, link: Link) -> None:
     """Send the evaluation's line, and any files. Collective over the world."""
     began, config, world = time.perf_counter(), engine.job.config, engine.mesh.world
     samples = range(dataset.size if isinstance(dataset, Scorable) else min(dataset.size, config.run.eval_samples))
@@ -23,7 +23,7 @@ def evaluate(engine: Engine, dataset: Dataset, step: int, link: Link) -> None:
 
     def batches() -> Iterator[MicroBatch]:
         for first in samples[::size]:
-            yield from engine.share.load(dataset, samples[first : first + size])
+            yield from load(samples[first : first + size])
             link.send(Tick())
 
     losses, predictions = engine.evaluate(prefetch(batches()))

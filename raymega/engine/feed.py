@@ -4,10 +4,11 @@ import queue
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from raymega.data.batch import MicroBatch, Share
-from raymega.data.sample import Dataset
+from raymega.engine.job import Job
+from raymega.engine.progress import Progress
 
 T = TypeVar("T")
 
@@ -17,20 +18,36 @@ class StepData:
     step: int
     samples: range  # of the whole global batch
     batches: list[MicroBatch]  # this replica's
-    streamed: bool = False  # built by Ray Data, not by the rank
+    streamed: bool = False  # built by Ray Data, not by the rank's own builder
 
 
-# Given a rank's share and the steps to come, yields their data in order.
-Feed = Callable[[Dataset, Share, Iterable[tuple[int, range]]], Iterator[StepData]]
+@dataclass(frozen=True)
+class BatchRequest:
+    split: Literal["train", "valid"]
+    progress: Progress  # says where a changed blend took over
+    share: Share
+    samples: range  # of the whole global batch
 
 
-def local_feed(dataset: Dataset, share: Share, steps: Iterable[tuple[int, range]]) -> Iterator[StepData]:
+Build = Callable[[BatchRequest], list[MicroBatch]]
+Load = Callable[[range], list[MicroBatch]]  # from a global batch's samples to this replica's micro-batches
+# Given a way to load, the rank's share and the steps to come, yields their data in order.
+Feed = Callable[[Load, Share, Iterable[tuple[int, range]]], Iterator[StepData]]
+
+
+def build_batches(job: Job, request: BatchRequest) -> list[MicroBatch]:
+    dataset = job.training_data(request.progress) if request.split == "train" else job.data.valid
+    assert dataset is not None
+    return request.share.load(dataset, request.samples)
+
+
+def local_feed(load: Load, share: Share, steps: Iterable[tuple[int, range]]) -> Iterator[StepData]:
     for step, samples in steps:
-        yield StepData(step, samples, share.load(dataset, samples))
+        yield StepData(step, samples, load(samples))
 
 
 def prefetch(items: Iterable[T], depth: int = 2) -> Generator[T, None, None]:
-    """Yield `items`, which another thread computes up to `depth` ahead. Its errors are raised here."""
+    """Yield `items`, which another thread fetches up to `depth` ahead. Its errors are raised here."""
     ready: queue.Queue[tuple[T] | BaseException | None] = queue.Queue(depth)
     closed = threading.Event()
 

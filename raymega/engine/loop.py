@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import torch.distributed as dist
 
@@ -13,7 +13,7 @@ from raymega.checkpoint.store import Store
 from raymega.checkpoint.tensors import read_pieces
 from raymega.engine.engine import Engine, Measured
 from raymega.engine.evaluation import evaluate
-from raymega.engine.feed import Feed, StepData, prefetch
+from raymega.engine.feed import BatchRequest, Build, Feed, Load, StepData, prefetch
 from raymega.engine.guard import Guard, Verdict
 from raymega.engine.job import Job
 from raymega.engine.messages import Busy, Ended, Event, Link, Loaded, Message, Metrics, Start, Tick, finite, loss_name
@@ -30,12 +30,12 @@ from raymega.storage import place
 class Loop:
     """Every method that steps, evaluates or loads is collective over the world."""
 
-    def __init__(self, job: Job, start: Start, mesh: Mesh, link: Link) -> None:
+    def __init__(self, job: Job, start: Start, mesh: Mesh, link: Link, build: Build) -> None:
         if start.micro_batch is not None:
             job = replace(
                 job, config=replace(job.config, layout=replace(job.config.layout, micro_batch=start.micro_batch))
             )
-        self.job, self.start, self.world, self.link = job, start, mesh.world, link
+        self.job, self.start, self.world, self.link, self.build = job, start, mesh.world, link, build
         config = job.config
         self.engine = Engine(job, mesh)
         self.guard = Guard(config, start.rollbacks)
@@ -56,13 +56,15 @@ class Loop:
         self._tell(self._loaded())
         if self.start.save_first:
             self._save(last=False)
-        dataset = self.job.training_data(self.progress)
         steps = self.job.batches(self.progress.step, self.progress.samples)
         try:
-            with contextlib.closing(prefetch(feed(dataset, self.engine.share, steps))) as data:
+            with contextlib.closing(prefetch(feed(self._loader("train"), self.engine.share, steps))) as data:
                 return self._train(data)
         finally:
             self.saver.wait()
+
+    def _loader(self, split: Literal["train", "valid"]) -> Load:
+        return lambda samples: self.build(BatchRequest(split, self.start.progress, self.engine.share, samples))
 
     def _train(self, data: Iterator[StepData]) -> Ended:
         run = self.job.config.run
@@ -147,7 +149,7 @@ class Loop:
     def _evaluate(self) -> None:
         if self.job.data.valid is not None:
             self._tell(Busy("Evaluating."))
-            evaluate(self.engine, self.job.data.valid, self.progress.step, self.link)
+            evaluate(self.engine, self.job.data.valid, self._loader("valid"), self.progress.step, self.link)
 
     def _save(self, last: bool) -> None:
         self._tell(Busy("Saving a checkpoint."))

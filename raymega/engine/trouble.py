@@ -9,6 +9,9 @@ from raymega.errors import MEMORY_ADVICE, OutOfMemory, RaymegaError
 
 # cuBLAS and NCCL allocate outside torch, and fail with errors of other types.
 _NO_MEMORY = re.compile("can't allocate memory|out of memory|CUBLAS_STATUS_ALLOC_FAILED|Failed to CUDA calloc")
+# NCCL's errors all have one type, and gloo's have none of their own.
+_NCCL_OWN_FAULT = re.compile("ncclInvalidUsage|ncclInvalidArgument|ncclUnhandledCudaError|ncclInternalError")
+_GLOO_PEER = re.compile("gloo|by peer|Connection (closed|reset|refused)|Broken pipe")
 
 
 def explain(error: BaseException) -> RaymegaError | None:
@@ -22,5 +25,8 @@ def explain(error: BaseException) -> RaymegaError | None:
 
 def is_secondary(error: BaseException) -> bool:
     """Whether this is what a rank sees when another has gone."""
-    peer = re.search(r"gloo|NCCL|by peer|Connection (closed|reset|refused)|Broken pipe", str(error))
-    return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and peer is not None)
+    if isinstance(error, dist.DistBackendError):
+        return not _NCCL_OWN_FAULT.search(str(error))
+    if isinstance(error, dist.DistError):
+        return True
+    return isinstance(error, RuntimeError) and _GLOO_PEER.search(str(error)) is not None

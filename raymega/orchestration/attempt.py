@@ -1,6 +1,5 @@
 """One group of ranks, from its launch until every rank has ended."""
 
-import re
 import signal
 import time
 from collections import Counter
@@ -12,22 +11,18 @@ from raymega.engine.messages import Ended, Loaded
 from raymega.errors import RaymegaError
 from raymega.orchestration import orders
 from raymega.orchestration.crew import Crew
+from raymega.orchestration.hangs import RankState, find_stuck
 from raymega.run.run import Run
 
 _ROLL_CALL_SECONDS = 1.5
 _EXIT_SECONDS = 60.0
 _STACK_SECONDS = 3.0
 _MAX_GPU_THREADS = 4
-# Frames in which a rank merely waits for the others.
-_WAITING = re.compile(
-    r"torch/(distributed|autograd|cuda)/|raymega/parallel/exchange\.py"
-    r"|raymega/engine/engine\.py.* in (backward|evaluate)"
-)
 
 
 @dataclass(frozen=True)
 class Fault:
-    kind: Literal["lost", "cut", "killed", "error", "hang"]
+    kind: Literal["lost", "cut", "killed", "error", "hang", "setup"]
     message: str
     detail: str = ""  # a traceback or a stack
     error: RaymegaError | None = None  # set if trying again cannot help
@@ -44,6 +39,7 @@ class Attempt:
         self._exited: dict[str, orders.Exited] = {}
         self._halting: set[str] = set()
         self._stacks: dict[str, str] = {}
+        self._collectives: dict[str, dict[str, int]] = {}
         self._progress_at = time.monotonic()
 
     def follow(self, wants_pause: Callable[[], bool]) -> Ended | Fault:
@@ -98,6 +94,8 @@ class Attempt:
                 self._halting.add(sender)
             elif isinstance(body, orders.Stack):
                 self._stacks[sender] = body.text
+            elif isinstance(body, orders.Collectives):
+                self._collectives[sender] = body.counts
             else:
                 if isinstance(body, Loaded):
                     self.loaded, self.run.ranks = True, [self._where(name) for name in self.members]
@@ -126,29 +124,41 @@ class Attempt:
             if name in self.crew.lost or name in self.crew.busy:
                 message, node = f"{self._who(name)} was lost with its worker or node", self.crew.hosts[name].node
                 return Fault("lost", message, self.crew.lost.get(name, ""), node=node)
-        for name, exited in self._exited.items():
+        # NCCL raises nothing when a peer dies. Its watchdog aborts the survivors, who may be quicker to end.
+        for name, exited in sorted(self._exited.items(), key=lambda item: item[1].code == -signal.SIGABRT):
             if not exited.halted:
                 how = f"status {exited.code}" if exited.code >= 0 else signal.Signals(-exited.code).name
                 return Fault("killed", f"{self._who(name)} ended with {how}", exited.output)
         name, failed = next(iter(self._failed.items()))
+        if failed.during_setup:
+            return Fault("setup", f"{self._who(name)} found that {failed.summary}", failed.traceback)
         return Fault("cut", f"{self._who(name)} lost touch with its peers", failed.traceback)
 
     def _find_hung(self) -> Fault:
-        self._order(self.members, orders.Inspect())
+        states = self._inspect()
+        stuck = find_stuck(states) or [0]
+        duration = f"for {self.run.job.config.cluster.hang_seconds:g} s (cluster.hang_seconds)"
+        message = f"{self._who(self.members[stuck[0]])} has hung {duration}"
+        if len(stuck) == len(self.members) > 1:
+            message = f"All ranks have hung {duration}, and none is behind the others"
+        elif len(stuck) > 1:
+            message += f", or is waiting for one of ranks {stuck[1:]}"
+        stack = self._stacks.get(self.members[stuck[0]]) or "The process is frozen, and gave no stack."
+        return Fault("hang", message, stack)
+
+    def _inspect(self) -> dict[int, RankState]:
+        """Return what each rank that was launched is doing."""
+        launched = [name for name in self.members if name in self._pids]
+        self._order(launched, orders.Inspect())
         deadline = time.monotonic() + _STACK_SECONDS
-        while len(self._stacks) < len(self.members) and time.monotonic() < deadline:
+        while set(launched) - (self._stacks.keys() & self._collectives.keys()) and time.monotonic() < deadline:
             self._listen()
-        stacks = {name: self._stacks.get(name, "") for name in self.members if name in self._pids}
-        popularity = Counter(stack.partition("\n")[2] for stack in stacks.values())
-
-        def innocence(name: str) -> tuple[bool, bool, int]:
-            frames = stacks[name].partition("\n")[2]
-            return name in self._ended, bool(_WAITING.search(frames.partition("\n")[0])), popularity[frames]
-
-        name = min(stacks, key=innocence, default=self.members[0])
-        seconds = self.run.job.config.cluster.hang_seconds
-        stack = stacks.get(name) or "The process is frozen, and gave no stack."
-        return Fault("hang", f"{self._who(name)} has hung for {seconds:g} s (cluster.hang_seconds)", stack)
+        return {
+            self.members.index(name): RankState(
+                self._stacks.get(name, ""), self._collectives.get(name), name in self._ended
+            )
+            for name in launched
+        }
 
     def _order(self, names: Iterable[str], body: Any) -> None:
         self.crew.order(self.start.token, dict.fromkeys(names, body))

@@ -92,11 +92,11 @@ class _Host:
         elif isinstance(order, orders.Halt) and self.child is not None:
             self.child.kill()
             self._say(letter.token, orders.Halting())
-        elif isinstance(order, orders.Pause) and self.child is not None:
+        elif isinstance(order, orders.Pause | orders.Inspect) and self.child is not None:
             with contextlib.suppress(OSError):
                 self.child.control.send(order)
-        elif isinstance(order, orders.Inspect) and self.child is not None:
-            self._say(letter.token, orders.Stack(self.child.stack()))
+            if isinstance(order, orders.Inspect):
+                self._say(letter.token, orders.Stack(self.child.stack()))
 
     def _launch(self, launch: orders.Launch) -> None:
         if self.child is not None and self.relay is not None:

@@ -30,7 +30,7 @@ class Halt:
 
 @dataclass(frozen=True)
 class Inspect:
-    """Send the rank's stack."""
+    """Send the rank's stack, and its counts of collectives."""
 
 
 # From a host.
@@ -97,6 +97,12 @@ class Failed:
     traceback: str
     error: RaymegaError | None  # set if trying again cannot help
     secondary: bool  # a collective broke, so the cause is probably elsewhere
+    during_setup: bool = False  # the process groups could not be formed
+
+
+@dataclass(frozen=True)
+class Collectives:
+    counts: dict[str, int]  # issued so far, in each group
 
 
 @dataclass(frozen=True)

@@ -14,20 +14,21 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
-import psutil
 import torch
 import torch.distributed as dist
 
 from raymega.data.batch import Share
-from raymega.data.sample import Dataset
-from raymega.engine.feed import StepData
+from raymega.engine.builder import BatchBuilder
+from raymega.engine.feed import Build, Load, StepData
 from raymega.engine.job import Job
 from raymega.engine.loop import Loop
 from raymega.engine.messages import Ended, Tick
 from raymega.engine.process import tune_process
 from raymega.engine.trouble import explain, is_secondary
-from raymega.orchestration.orders import Failed, Hungry, Launch, Listening
-from raymega.parallel.mesh import Mesh
+from raymega.orchestration.interfaces import use_interface_of
+from raymega.orchestration.orders import Collectives, Failed, Hungry, Inspect, Launch, Listening
+from raymega.orchestration.process_group import SetupError, init_process_group, setting_up
+from raymega.parallel.mesh import Mesh, count_collectives
 
 _TICK_SECONDS = 0.5
 # Starting Ray Data takes several processes some seconds each. It waits until the run is under way, and is not worth
@@ -56,12 +57,15 @@ class _HostLink:
 
     def listen(self) -> None:
         try:
-            while self._control.recv():
-                self.pause()
+            while True:
+                if isinstance(self._control.recv(), Inspect):
+                    self.send(Collectives(count_collectives()))
+                else:
+                    self.pause()
         finally:
             os._exit(1)  # the host is gone
 
-    def feed(self, last: int, dataset: Dataset, share: Share, steps: Iterable[tuple[int, range]]) -> Iterator[StepData]:
+    def feed(self, last: int, load: Load, share: Share, steps: Iterable[tuple[int, range]]) -> Iterator[StepData]:
         """Take each step from Ray Data if it has arrived, and otherwise build it: the stream never holds a step up."""
         began, asked = time.monotonic(), False
         held: StepData | None = None
@@ -72,7 +76,7 @@ class _HostLink:
                 self.send(Hungry(share, step, samples.stop))
             while (held is None or held.step < step) and self._data.poll():
                 held = self._data.recv()
-            yield held if held and held.step == step else StepData(step, samples, share.load(dataset, samples))
+            yield held if held and held.step == step else StepData(step, samples, load(samples))
 
 
 def main(control: Connection, data: Connection, stacks: int) -> None:
@@ -80,33 +84,36 @@ def main(control: Connection, data: Connection, stacks: int) -> None:
     faulthandler.register(signal.SIGUSR1, stacks)
     link = _HostLink(control, data)
     signal.signal(signal.SIGTERM, link.pause)
-    job, launch, address, gpu = control.recv()
-    listener = threading.Thread(target=link.listen, name="raymega-orders")
-    listener.start()
+    pickled_job, launch, address, gpu = control.recv()
     try:
-        link.send(_train(pickle.loads(job), launch, address, gpu, link))
+        job = pickle.loads(pickled_job)
+        with BatchBuilder(job) as builder:
+            threading.Thread(target=link.listen, name="raymega-orders").start()
+            link.send(_train(job, launch, address, gpu, link, builder.build))
+    except SetupError as error:
+        link.send(Failed(str(error), traceback.format_exc(), None, secondary=True, during_setup=True))
     except BaseException as error:
         summary = "".join(traceback.format_exception_only(error)).strip()
         link.send(Failed(summary, traceback.format_exc(), explain(error), is_secondary(error)))
-    listener.join()  # leaving before the driver halts every rank would break the others' collectives
+    threading.Event().wait()  # leaving before the driver halts every rank would break the others' collectives
 
 
-def _train(job: Job, launch: Launch, address: str, gpu: int | None, link: _HostLink) -> Ended:
+def _train(job: Job, launch: Launch, address: str, gpu: int | None, link: _HostLink, build: Build) -> Ended:
     device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
     torch.set_num_threads(launch.threads)
     tune_process(job, device)
-    if launch.num_ranks > 1:
-        _join(launch, address, device, timedelta(seconds=4 * job.config.cluster.hang_seconds + 600), link)
-    return Loop(job, launch.start, Mesh.build(device, job.config.layout), link).run(partial(link.feed, job.last_step))
+    # The driver must see a hang first: it can name the rank, and it knows when a slow peer is making progress.
+    timeout = timedelta(seconds=4 * job.config.cluster.hang_seconds + 600)
+    with setting_up():
+        if launch.num_ranks > 1:
+            _join(launch, address, device, timeout, link)
+        mesh = Mesh.build(device, job.config.layout, timeout)
+    return Loop(job, launch.start, mesh, link, build).run(partial(link.feed, job.last_step))
 
 
 def _join(launch: Launch, address: str, device: torch.device, timeout: timedelta, link: _HostLink) -> None:
     """Form the process group on the address that Ray uses. Left to itself, torch listens on every interface."""
-    for name, entries in psutil.net_if_addrs().items():
-        if any(entry.address == address for entry in entries):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
-            if address == "127.0.0.1":
-                os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
+    use_interface_of(address)
     if launch.rendezvous is None:
         server = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
         port = server.getsockname()[1]
@@ -114,5 +121,4 @@ def _join(launch: Launch, address: str, device: torch.device, timeout: timedelta
         link.send(Listening((address, port)))
     else:
         store = dist.TCPStore(*launch.rendezvous, timeout=timeout)
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=store, rank=launch.rank, world_size=launch.num_ranks, timeout=timeout)
+    init_process_group(device, timeout, store=store, rank=launch.rank, world_size=launch.num_ranks)

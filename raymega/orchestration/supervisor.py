@@ -26,6 +26,7 @@ class Supervisor:
         self._faults: list[Fault] = []  # since the last step that got further than any before
         self._furthest = run.step
         self._reason = ""  # for the pause in progress
+        self._has_connected = False  # whether several ranks have ever formed their groups
 
     def supervise(self) -> None:
         mailbox, done = Mailbox(), False
@@ -82,6 +83,7 @@ class Supervisor:
             self._reason, self._room_since = "", None
             attempt = Attempt(self.run, crew, members)
             outcome = attempt.follow(lambda: self._wants_pause(attempt))  # noqa: B023
+            self._has_connected |= attempt.loaded and len(members) > 1
             if isinstance(outcome, Fault):
                 self._survive(outcome)
             elif self.run.ended(outcome):
@@ -131,6 +133,8 @@ class Supervisor:
             return
         if fault.error is not None:
             raise fault.error
+        if fault.kind == "setup" and not self._has_connected:  # where it has worked, the network may only have blinked
+            raise TrainingError(fault.message)
         if self.run.step > self._furthest:
             self._faults, self._furthest = [], self.run.step
         # A host that was lost earlier counts after all if its node is still there: then it crashed.
@@ -144,7 +148,7 @@ class Supervisor:
         ):
             self._faults = []
             return
-        if sum(each.kind == "error" for each in counted) > 1 or len(counted) > self.cluster.max_restarts:
+        if sum(each.kind in ("error", "setup") for each in counted) > 1 or len(counted) > self.cluster.max_restarts:
             advice = f"\nThe system sends SIGKILL when memory runs out. {MEMORY_ADVICE}" * ("SIGKILL" in fault.message)
             count = f"{len(counted)} failures" if len(counted) > 1 else "one failure"
             raise TrainingError(f"{fault.message}; giving up after {count} with no progress.\n{fault.detail}{advice}")

@@ -14,7 +14,8 @@ import torch
 import torch.distributed as dist
 
 from raymega.config.schema import ClusterConfig
-from raymega.engine.feed import local_feed
+from raymega.engine.builder import BatchBuilder
+from raymega.engine.feed import Build, local_feed
 from raymega.engine.job import Job
 from raymega.engine.loop import Loop
 from raymega.engine.messages import Ended, Message, Start, Tick
@@ -22,6 +23,7 @@ from raymega.engine.process import tune_process
 from raymega.engine.trouble import explain
 from raymega.errors import ConfigError, RaymegaError
 from raymega.orchestration.opening import open_run
+from raymega.orchestration.process_group import init_process_group, setting_up
 from raymega.orchestration.signals import StopRequest, stop_on_signals
 from raymega.parallel.mesh import Mesh
 from raymega.run.folder import INFO
@@ -59,7 +61,12 @@ class _StoreLink:
 
 
 def train_under_torchrun(job: Job, reporters: Sequence[Reporter], quiet: bool) -> Summary:
-    with _process_group(job) as mesh, stop_on_signals() as stop, contextlib.ExitStack() as stack:
+    with (
+        BatchBuilder(job) as builder,
+        _process_group(job) as mesh,
+        stop_on_signals() as stop,
+        contextlib.ExitStack() as stack,
+    ):
         link, run, ended = _StoreLink(stop), None, None
         while True:
             decision: Start | Summary | RaymegaError | None = None
@@ -78,7 +85,7 @@ def train_under_torchrun(job: Job, reporters: Sequence[Reporter], quiet: bool) -
             if not (place(job.config.run.dir) / INFO).stat():
                 message = f"rank {mesh.world.rank} does not see run.dir={job.config.run.dir}; use a shared folder"
                 raise ConfigError(message) from FileNotFoundError(INFO)
-            ended = _attempt(job, decision, mesh, link, run)
+            ended = _attempt(job, decision, mesh, link, builder.build, run)
 
 
 def _decide(run: Run, ended: Ended | None, stop: StopRequest) -> Start | Summary:
@@ -89,7 +96,7 @@ def _decide(run: Run, ended: Ended | None, stop: StopRequest) -> Start | Summary
     return run.next_start()
 
 
-def _attempt(job: Job, start: Start, mesh: Mesh, link: _StoreLink, run: Run | None) -> Ended:
+def _attempt(job: Job, start: Start, mesh: Mesh, link: _StoreLink, build: Build, run: Run | None) -> Ended:
     failures: list[BaseException] = []
 
     def deliver(run: Run) -> None:
@@ -103,7 +110,7 @@ def _attempt(job: Job, start: Start, mesh: Mesh, link: _StoreLink, run: Run | No
     if run is not None:
         postman.start()
     try:
-        ended = Loop(job, start, mesh, link).run(local_feed)
+        ended = Loop(job, start, mesh, link, build).run(local_feed)
     except Exception as error:
         link.send(Ended("paused", 0))
         if run is not None:
@@ -142,9 +149,12 @@ def _process_group(job: Job) -> Iterator[Mesh]:
     if config.cluster.threads_per_worker != "auto":
         torch.set_num_threads(config.cluster.threads_per_worker)
     tune_process(job, device)
-    if own := not dist.is_initialized():
-        dist.init_process_group("nccl" if gpu else "gloo", timeout=timedelta(seconds=config.cluster.hang_seconds))
-    yield Mesh.build(device, config.layout)
+    own, timeout = not dist.is_initialized(), timedelta(seconds=config.cluster.hang_seconds)
+    with setting_up():
+        if own:
+            init_process_group(device, timeout)
+        mesh = Mesh.build(device, config.layout, timeout)
+    yield mesh
     if own:  # not after an error: it would wait for peers that are inside a collective
         dist.destroy_process_group()
 

@@ -1,11 +1,12 @@
-"""A reference run: the training loop in this process, with no launcher and nothing kept."""
+"""A reference run: the training loop and its batches in this process, with no launcher and nothing kept."""
 
 import tempfile
 from dataclasses import replace
+from functools import partial
 
 import torch
 
-from raymega.engine.feed import local_feed
+from raymega.engine.feed import build_batches, local_feed
 from raymega.engine.job import Job
 from raymega.engine.loop import Loop
 from raymega.engine.messages import Message, Metrics, Start
@@ -31,5 +32,5 @@ def train_alone(job: Job) -> list[Record]:
     link, device = _Collector(), torch.device("cuda:0" if job.config.cluster.device == "cuda" else "cpu")
     with tempfile.TemporaryDirectory(prefix="raymega-") as scratch:
         job = replace(job, config=replace(job.config, run=replace(job.config.run, dir=scratch)))
-        Loop(job, Start("0" * 8, Progress()), Mesh(device), link).run(local_feed)
+        Loop(job, Start("0" * 8, Progress()), Mesh(device), link, partial(build_batches, job)).run(local_feed)
     return link.records

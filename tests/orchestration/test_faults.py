@@ -12,7 +12,7 @@ from raymega.config.load import dump_config
 from raymega.errors import CheckpointError, TrainingError, UserError
 from raymega.orchestration.sizing import Sizing
 from raymega.tracking.mlflow import tracking_uri
-from tests.faulty import Faulty, SlowDisk
+from tests.faulty import Asynchronous, Faulty, MissingInterface, SlowDisk
 from tests.processes import Watched, user_environment, wait_until
 from tests.ranks import train_on_ranks
 from tests.tiny import column, events, tiny_config
@@ -27,6 +27,21 @@ def test_a_hung_rank_is_named_with_its_stack_and_a_slow_save_is_left_alone(ray_c
     assert "in sleep_for_ever" in fault["message"]
     assert events(tmp_path / "run", "checkpoint")[0]["seconds"] > 6
     assert len(column(tmp_path / "run")) == 6
+
+
+@pytest.mark.parametrize(("dies", "cause"), [(False, "hang"), (True, "killed")])
+def test_the_rank_at_fault_is_named_when_all_wait_at_one_line(ray_cluster, corpus, tmp_path, dies, cause):
+    settings = {"cluster__workers": 2, "cluster__hang_seconds": 600 if dies else 6, "train__steps": 1}
+    task = Asynchronous(str(tmp_path / "struck"), dies)
+    raymega.train(tiny_config(corpus, "gpt", tmp_path / "run", **settings), task=task)
+    (fault,) = events(tmp_path / "run", "fault")
+    assert fault["cause"] == cause and fault["message"].startswith("Rank 1 ")
+
+
+def test_ranks_that_cannot_connect_are_not_started_again(ray_cluster, corpus, tmp_path):
+    with pytest.raises(TrainingError, match=r"(?s)could not connect.*nowhere0.*NCCL_SOCKET_IFNAME"):
+        raymega.train(tiny_config(corpus, "gpt", tmp_path, cluster__workers=2), task=MissingInterface())
+    assert not events(tmp_path, "fault")
 
 
 def test_an_error_that_comes_back_ends_the_run_at_its_second_time(ray_cluster, corpus, tmp_path):

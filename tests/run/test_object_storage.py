@@ -7,6 +7,7 @@ import threading
 import uuid
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -14,16 +15,20 @@ import pytest
 import raymega
 from raymega import patience, storage
 from raymega.checkpoint.store import Store
+from raymega.data.batch import Share
 from raymega.data.indexed import Shard
 from raymega.data.tokenizer import load_tokenizer, recorded_tokenizer
+from raymega.engine.builder import BatchBuilder
+from raymega.engine.feed import BatchRequest
+from raymega.engine.progress import Progress
 from raymega.errors import CheckpointError, ConfigError, DataError, StorageDown, TrainingError
 from raymega.orchestration.train import train
 from raymega.run import lock
 from raymega.storage import place
 from raymega.tracking.journal import Journal, read_records
 from tests.bucket import CREDENTIALS, DOWN, Server
-from tests.ranks import on_ranks
-from tests.tiny import column, tiny_config
+from tests.ranks import in_another_process, on_ranks
+from tests.tiny import column, tiny_config, tiny_job
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +42,7 @@ def running():
         patch.setenv("AWS_ENDPOINT_URL", server.url)
         yield server
         server.stop()
-        storage._file_system.cache_clear()
+        storage._connect.cache_clear()
 
 
 @pytest.fixture
@@ -93,6 +98,28 @@ def test_a_run_resumes_past_a_damaged_checkpoint_and_an_unfinished_save(corpus, 
     assert store.steps() == [6, 8]
     assert store.folder(7).stat() is None
     assert [entry.name for entry in store.folder(4).entries()] == ["notes.txt"]
+
+
+def ask_from_both_sides_of_the_fork(environment, job, file):
+    """Return what the rank reads before and after, and how many bytes its builder read between."""
+    os.environ.update(environment)
+    before, inherited, train = file.read(), file._system, job.data.train
+
+    def samples(indices):
+        assert file._system is not inherited
+        return train.samples(range(len(file.read())))
+
+    job = replace(job, data=replace(job.data, train=SimpleNamespace(samples=samples)))
+    with BatchBuilder(job) as builder:
+        (batch,) = builder.build(BatchRequest("train", Progress(), Share(0, 1, 8), range(8)))
+    return before, file.read(), len(batch.stream.lengths)
+
+
+def test_the_batch_builder_has_its_own_connection_to_the_store(corpus, bucket):
+    (bucket / "three").write(b"abc")
+    environment = {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
+    found = in_another_process(ask_from_both_sides_of_the_fork, environment, tiny_job(corpus), bucket / "three")
+    assert found == (b"abc", b"abc", 3)
 
 
 def test_retiring_a_checkpoint_spares_the_save_that_replaces_it(bucket):

@@ -1,0 +1,39 @@
+"""Attributing a failure, given what the hosts say in the orders that NCCL can produce."""
+
+import signal
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+import pytest
+
+from raymega.orchestration import orders
+
+Attempt = pytest.importorskip("raymega.orchestration.attempt").Attempt  # it imports Ray
+
+HALTED = orders.Exited(-signal.SIGKILL, True, "")
+KILLED = orders.Exited(-signal.SIGKILL, False, "")
+ABORTED = orders.Exited(-signal.SIGABRT, False, "")
+NOT_CONNECTED = orders.Failed("the ranks could not connect", "", None, secondary=True, during_setup=True)
+
+
+@pytest.mark.parametrize(
+    ("said", "lost", "kind", "start"),
+    [
+        ([("a", ABORTED), ("b", KILLED)], {}, "killed", "Rank 1 "),
+        ([("a", ABORTED)], {"b": "its node died"}, "lost", "Rank 1 "),
+        ([("b", ABORTED), ("a", HALTED)], {}, "killed", "Rank 1 "),
+        ([("a", NOT_CONNECTED), ("b", KILLED), ("a", HALTED)], {}, "killed", "Rank 1 "),
+        ([("a", NOT_CONNECTED), ("b", HALTED), ("a", HALTED)], {}, "setup", "Rank 0 "),
+    ],
+)
+def test_a_death_outranks_what_it_does_to_the_survivors(said, lost, kind, start):
+    run, host = MagicMock(), orders.Hello("node", "127.0.0.1", 1, 1, None)
+    crew = SimpleNamespace(hosts={"a": host, "b": host}, lost=lost, busy=set(), order=lambda *_: None)
+
+    def poll():
+        crew.busy.clear()
+        return [(name, run.next_start().token, body) for name, body in said]
+
+    crew.poll = poll
+    fault = Attempt(run, crew, ["a", "b"]).follow(lambda: False)
+    assert fault.kind == kind and fault.message.startswith(start)
