@@ -59,19 +59,18 @@ CORES_PER_TEST_SHARD = 3
 
 
 def specs(case, kinds, rehearse):
-    overrides = {
-        "train.precision": "bf16",
-        "layout.compile": True,
-        "cluster.workers": 1,
-        "cluster.device": "cuda",
-        "cluster.threads_per_worker": min(4, os.cpu_count()),
-    }
-    if rehearse:
-        overrides |= TINY | {"train.global_batch": 8, "cluster.device": "cpu", "cluster.threads_per_worker": 1}
-        overrides |= {"model.attention_kernel": "fused"}  # a CPU's own attention cannot be compiled
-    else:
-        overrides |= case.gpu_overrides
-    return [Spec(kind, case.workload, overrides | case.overrides, WARM_UP_STEPS) for kind in kinds]
+    return [Spec(kind, case.workload, _overrides(case, kind, rehearse), WARM_UP_STEPS) for kind in kinds]
+
+
+def _overrides(case, kind, rehearse):
+    overrides = {"train.precision": "bf16", "layout.compile": True, "cluster.workers": 1} | case.overrides
+    if not rehearse:
+        return overrides | case.gpu_overrides | {"cluster.device": "cuda", "cluster.threads_per_worker": 4}
+    overrides |= TINY | {"train.global_batch": 8, "cluster.device": "cpu", "cluster.threads_per_worker": 1}
+    if kind == "raymega":
+        # A CPU's own attention and its half-precision products break the graph.
+        overrides |= {"model.attention_kernel": "fused", "train.precision": "fp32"}
+    return overrides
 
 
 class Precompilation:

@@ -40,7 +40,10 @@ def config(corpus, device, tmp_path):
     def make(name, family, **overrides):
         settings = COMMON | FAMILIES[family] | {"cluster__device": device.type}
         if device.type == "cpu":
-            settings["model__attention_kernel"] = "fused"  # a CPU's own attention cannot be compiled
+            # A CPU's own attention and its half-precision products break the graph.
+            settings["model__attention_kernel"] = "fused"
+            if overrides.get("layout__compile"):
+                overrides["train__precision"] = "fp32"
         return tiny_config(corpus, run_dir=tmp_path / name, **settings | overrides)
 
     return make
