@@ -2,7 +2,8 @@
 
 Compilation takes longer than all else, so it comes first and on all cores: while the tests run, every trainer compiles
 a two-layer copy of its model, whose blocks are those of the full one. The cases are then timed one at a time, from the
-compiler's cache. Results go to the terminal and to $OUT, or else gpu-results/, as they come.
+compiler's cache; tests that did not finish get the time that is left. Results go to the terminal and to $OUT, or else
+gpu-results/, as they come.
 """
 
 import argparse
@@ -19,7 +20,7 @@ import psutil
 import torch
 from children import REPOSITORY, exit_on_sigterm
 from gpu_report import Report
-from gpu_tests import TestShard, collect_tests
+from gpu_tests import collect_tests, unfinished_tests
 from trainers import Trainer, TrainerError, take_turns
 from turns import Spec
 from workloads import TINY
@@ -53,9 +54,8 @@ CASES = {
 }
 WARM_UP_STEPS = 6  # changing lengths compile a block again, with dynamic shapes
 ROUNDS, STEPS_PER_TURN, PROFILED_STEPS = 5, 5, 2
-PREPARATION_SHARE = 0.45  # of the budget, at most, for the tests and compilation
+PREPARATION_SHARE = 0.5  # of the budget, at most, for the tests and compilation
 CLOSING_SECONDS = 20  # of the budget, kept for ending processes and the summary
-CORES_PER_TEST_SHARD = 3
 
 
 def specs(case, kinds, rehearse):
@@ -90,38 +90,35 @@ class Precompilation:
         if status == 0:
             self.report.say(f"Compiled {self.name}.")
         else:
-            reason = "it ran out of time" if status is None else self.child.last_words()
+            reason = "it was cut short" if status is None else self.child.last_words()
             self.report.say(f"Did not compile {self.name} ahead: {reason}")
 
 
-def run_side_by_side(jobs, running, deadline):
-    """Start the jobs in order, one on each free core, and finish each as it ends. `running` holds those in between."""
-    waiting = list(jobs)
-    while (waiting or running) and time.monotonic() < deadline:
-        while waiting and len(running) < os.cpu_count():
-            waiting[0].start()
-            running.append(waiting.pop(0))
-        time.sleep(0.2)
-        for job in [job for job in running if job.child.status is not None]:
-            running.remove(job)
-            job.finish()
-
-
-def prepare(cases, args, report, deadline):
-    """Run the tests, and fill the compiler's cache."""
-    jobs, running = [], []
-    if args.tests:
-        tests = collect_tests(report, deadline)
-        count = min(len(tests), max(1, os.cpu_count() // CORES_PER_TEST_SHARD))
-        jobs += [TestShard(number, tests[number::count], report) for number in range(count)]
-    for name, case in cases.items():
-        for kinds in case.groups:
-            jobs += [Precompilation(name, spec, report) for spec in specs(case, kinds, args.rehearse)]
+def run_side_by_side(jobs, deadline):
+    """Start the jobs in order, one on each free core, and finish each as it ends, or at the deadline."""
+    waiting, running = list(jobs), []
     try:
-        run_side_by_side(jobs, running, deadline)
+        while (waiting or running) and time.monotonic() < deadline:
+            while waiting and len(running) < os.cpu_count():
+                job = waiting.pop(0)
+                job.start()
+                running.append(job)
+            time.sleep(0.2)
+            for job in [job for job in running if job.child.status is not None]:
+                running.remove(job)
+                job.finish()
     finally:
         for job in running:
             job.finish()
+
+
+def precompilations(cases, args, report):
+    return [
+        Precompilation(name, spec, report)
+        for name, case in cases.items()
+        for kinds in case.groups
+        for spec in specs(case, kinds, args.rehearse)
+    ]
 
 
 def measure(name, group, report, deadline):
@@ -162,15 +159,15 @@ def child_settings(cache, rehearse):
     settings = {
         "TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor"),
         "TRITON_CACHE_DIR": str(cache / "triton"),
-        # A dozen processes compile at once, and by default each would start a worker for every core.
+        # Many processes compile at once, and by default each would start a worker for every core.
         "TORCHINDUCTOR_COMPILE_THREADS": str(max(1, os.cpu_count() // 4)),
         "OMP_NUM_THREADS": "1",
         "HF_HUB_OFFLINE": "1",
         "RAYMEGA_TEST_DEVICE": "cpu" if rehearse else "cuda",
     }
     if rehearse:
-        # Graphs are traced and differentiated as for a GPU. Building C++ for them would take long and show little.
-        settings["TORCH_COMPILE_OVERRIDE_BACKENDS"] = ">=0:aot_eager"
+        # Graphs are traced as for a GPU. Building C++ for them would take long and show little.
+        settings["TORCH_COMPILE_OVERRIDE_BACKENDS"] = ">=0:eager"
     return settings
 
 
@@ -191,7 +188,7 @@ def parse_arguments():
         "scripts/gpu-check", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}; by default all")
-    parser.add_argument("--minutes", type=float, default=10, help="the budget (10)")
+    parser.add_argument("--minutes", type=float, help="the budget (10; 60 for a rehearsal, which may have few cores)")
     parser.add_argument("--no-tests", dest="tests", action="store_false", help="only the benchmark")
     parser.add_argument("--no-benchmark", dest="benchmark", action="store_false", help="only the tests")
     parser.add_argument("--rehearse", action="store_true", help="do it all on the CPU, with tiny models")
@@ -199,6 +196,8 @@ def parse_arguments():
     for case in args.cases:
         if case not in CASES:
             parser.error(f"there is no case {case}; choose from {', '.join(CASES)}")
+    if args.minutes is None:
+        args.minutes = 60 if args.rehearse else 10
     if not args.minutes >= 1:
         parser.error("--minutes must be at least 1")
     if not (args.tests or args.benchmark):
@@ -220,11 +219,15 @@ def main():
     report.say(describe_host(args.rehearse))
     with tempfile.TemporaryDirectory(prefix="gpu-check-", ignore_cleanup_errors=True) as cache:
         os.environ.update(child_settings(Path(cache), args.rehearse))
-        prepare(cases, args, report, began + budget * (PREPARATION_SHARE if cases else 1))
+        prepared_by = began + budget * (PREPARATION_SHARE if cases else 1)
+        if args.tests:
+            collect_tests(report, prepared_by)
+        run_side_by_side(unfinished_tests(report, "tests") + precompilations(cases, args, report), prepared_by)
         # Inductor chose these launch settings by timing on a crowded GPU. Without them it chooses again.
         for choice in Path(cache).rglob("*.best_config"):
             choice.unlink()
         benchmark(cases, args, report, began + budget)
+        run_side_by_side(unfinished_tests(report, "tests-left-over"), began + budget)
     sys.exit(0 if report.close() else 1)
 
 

@@ -16,7 +16,7 @@ from raymega.engine.engine import Engine
 from raymega.engine.job import plan_job
 from raymega.parallel.mesh import Mesh
 from raymega.storage import place
-from tests.tiny import column, events
+from tests.tiny import column, events, lines
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Trained:
     moments: dict[str, torch.Tensor]  # Adam's first: a weighted sum of all the steps' gradients
     num_graphs: int
     graph_breaks: list[str]
-    events: list[dict]  # of kind `start`
+    start_steps: list[int]
 
 
 def on_fresh_ranks(size, function, *args):
@@ -42,7 +42,12 @@ def train(config, size=1):
     """Train, or resume, and return what the run left."""
     checkpoint, num_graphs, graph_breaks = on_fresh_ranks(size, _train, config)[0]
     run_dir = config.run.dir
-    return Trained(column(run_dir), _moments(config, checkpoint), num_graphs, graph_breaks, events(run_dir, "start"))
+    # A run warns and goes on when it skips a step or does without a kernel, which must not pass for success.
+    warnings = [event for event in lines(run_dir, "events") if event.get("level") == "warning"]
+    messages = [event["message"] for event in warnings if event["event"] != "slow"]
+    assert not messages, messages
+    start_steps = [event["step"] for event in events(run_dir, "start")]
+    return Trained(column(run_dir), _moments(config, checkpoint), num_graphs, graph_breaks, start_steps)
 
 
 def assert_same_training(expected, actual, tolerance):
@@ -55,7 +60,8 @@ def assert_same_training(expected, actual, tolerance):
         for name, moment in expected.moments.items()
     }
     print(f"The largest relative error of a gradient is {max(errors.values()):.1e}.")
-    assert not {name: error for name, error in errors.items() if not error <= tolerance}
+    too_large = {name: error for name, error in errors.items() if not error <= tolerance}
+    assert not too_large, too_large
 
 
 def _as_rank(rank, size, port, function, args):

@@ -85,7 +85,7 @@ def test_a_resumed_run_goes_on_as_an_unbroken_one(config):
     unbroken = train(config("unbroken", "bert", **settings))
     train(config("resumed", "bert", run__stop_at_step=6, **settings))
     resumed = train(config("resumed", "bert", **settings))
-    assert [event["step"] for event in resumed.events] == [0, 6]
+    assert resumed.start_steps == [0, 6]
     assert_same_training(unbroken, resumed, TOLERANCES["bf16"])
 
 
