@@ -30,7 +30,8 @@ FAMILIES = {
 }
 NO_DROPOUT = {"model__dropout": 0, "model__attention_dropout": 0}  # each kind of device draws its own masks
 GROWING_BATCH = {"train__rampup": (2, 1, 30)}  # so that GPT's shapes change too
-TOLERANCES = {"fp32": 1e-3, "fp16": 1e-2, "bf16": 6e-2}
+# On a CPU, bf16 moves a gradient by up to 6e-3, and other masks of attention dropout by 5e-2.
+TOLERANCES = {"fp32": 1e-3, "fp16": 1e-2, "bf16": 2.5e-2}
 
 
 @pytest.fixture
