@@ -19,7 +19,7 @@ from pathlib import Path
 import psutil
 import torch
 from children import REPOSITORY, exit_on_sigterm
-from gpu_report import Report
+from gpu_report import NAMES, Report
 from gpu_tests import collect_tests, unfinished_tests
 from trainers import Trainer, TrainerError, take_turns
 from turns import Spec
@@ -137,7 +137,7 @@ def measure(name, group, report, deadline):
                     turn = trainer.take_turn(PROFILED_STEPS, profile=True)
                     report.profiled(name, trainer.spec.kind, turn.kernels, PROFILED_STEPS)
                 except (TrainerError, ConnectionError) as error:
-                    report.failed(f"the profile of {name} under {trainer.spec.kind}", error)
+                    report.failed(f"the profile of {name} under {NAMES[trainer.spec.kind]}", error)
 
 
 def benchmark(cases, args, report, deadline):
@@ -145,7 +145,7 @@ def benchmark(cases, args, report, deadline):
     for number, (name, group) in enumerate(groups):
         left = deadline - time.monotonic()
         if left <= 0:
-            report.failed(f"{name} under {' and '.join(spec.kind for spec in group)}", "no time was left")
+            report.failed(f"{name} under {' and '.join(NAMES[spec.kind] for spec in group)}", "no time was left")
             continue
         # A hang costs no more than half of what is left, unless little else remains to do.
         allowed = left / 2 if len(groups) - number > 2 and left > args.minutes * 60 / 4 else left

@@ -8,7 +8,7 @@ from collections import Counter
 
 from trainers import speed_ratio
 
-_NAMES = {"raymega": "raymega", "tuned": "transformers"}
+NAMES = {"raymega": "raymega", "tuned": "transformers"}
 _KERNELS_SHOWN = 6  # results.jsonl has more
 _FINE = ("passed", "skipped", "xfail", "xpass")
 
@@ -46,12 +46,12 @@ class Report:
     def timed(self, case, trainer):
         kind = trainer.spec.kind
         if trainer.error is not None:
-            self.failed(f"{case} under {_NAMES[kind]}", trainer.error)
+            self.failed(f"{case} under {NAMES[kind]}", trainer.error)
             return
         self._turns.setdefault(case, {})[kind] = trainer.turns
         figures = self._figures(trainer.turns)
         text = "{} ms a step, {} tokens/s, {} TFLOP/s, MFU {}, {} GiB".format(*_cells(figures))
-        self.say(f"{case} under {_NAMES[kind]}: {text}.")
+        self.say(f"{case} under {NAMES[kind]}: {text}.")
         # A kernel that fails its self-check is replaced, and a time means little without knowing which ran.
         kernels = None
         for event in trainer.record("events"):
@@ -61,15 +61,15 @@ class Report:
             if event.get("level") == "warning":
                 self.say(f"  warning: {event['message']}")
         rounds = [turn.seconds for turn in trainer.turns]
-        self._save({"case": case, "trainer": _NAMES[kind], **figures, "round_seconds": rounds, "kernels": kernels})
+        self._save({"case": case, "trainer": NAMES[kind], **figures, "round_seconds": rounds, "kernels": kernels})
 
     def profiled(self, case, kind, kernels, num_steps):
-        lines = [f"Top kernels of {case} under {_NAMES[kind]} (share, ms and calls a step):"]
+        lines = [f"Top kernels of {case} under {NAMES[kind]} (share, ms and calls a step):"]
         for kernel in kernels[:_KERNELS_SHOWN]:
             milliseconds, calls = 1000 * kernel["seconds"] / num_steps, kernel["calls"] / num_steps
             lines.append(f"  {kernel['share']:4.0%} {milliseconds:7.2f} {calls:5.0f}  {kernel['name'][:80]}")
         self.say("\n".join(lines))
-        self._save({"case": case, "trainer": _NAMES[kind], "profiled_steps": num_steps, "top_kernels": kernels})
+        self._save({"case": case, "trainer": NAMES[kind], "profiled_steps": num_steps, "top_kernels": kernels})
 
     def close(self):
         """Print the summary, and return whether everything ran and passed."""
@@ -96,7 +96,7 @@ class Report:
                 over = ""
                 if kind == "raymega" and "tuned" in trainers:
                     over = "{:.2f}x ({:.2f} to {:.2f})".format(*speed_ratio(turns, trainers["tuned"]))
-                lines.append(f"| {' | '.join([case, _NAMES[kind], *_cells(self._figures(turns)), over])} |")
+                lines.append(f"| {' | '.join([case, NAMES[kind], *_cells(self._figures(turns)), over])} |")
         if self.tests:
             lines += ["", f"Tests: {_count(self.tests)}."]
         lines += [f"- {outcome}: {test}" for test, outcome in self.tests.items() if outcome not in _FINE]
