@@ -68,8 +68,8 @@ def _overrides(case, kind, rehearse):
         return overrides | case.gpu_overrides | {"cluster.device": "cuda", "cluster.threads_per_worker": 4}
     overrides |= TINY | {"train.global_batch": 8, "cluster.device": "cpu", "cluster.threads_per_worker": 1}
     if kind == "raymega":
-        # A CPU's own attention and its half-precision products break the graph.
-        overrides |= {"model.attention_kernel": "fused", "train.precision": "fp32"}
+        # A CPU's own attention, dropout and half-precision products break the graph.
+        overrides |= {"model.attention_kernel": "fused", "model.dropout": 0, "train.precision": "fp32"}
     return overrides
 
 
