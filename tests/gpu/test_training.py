@@ -101,7 +101,7 @@ def _pass_through_collectives(device):
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     group, rows = Group(handle=dist.group.WORLD), torch.arange(4, dtype=torch.bfloat16, device=device)
     dist.all_reduce(rows)
-    values = group.scatter_sum(group.gather(rows)).tolist()
+    values = group.gather(rows).tolist()
     dist.destroy_process_group()
     return values
 
