@@ -3,7 +3,7 @@
 import multiprocessing
 import os
 import socket
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass
 
 import torch
@@ -35,6 +35,12 @@ def on_fresh_ranks(size, function, *args):
     # CUDA does not survive a fork.
     with ProcessPoolExecutor(size, multiprocessing.get_context("spawn")) as pool:
         results = [pool.submit(_as_rank, rank, size, port, function, args) for rank in range(size)]
+        for result in as_completed(results):
+            if result.exception() is not None:
+                # Its peers would wait for it until they time out, and their errors would hide the cause.
+                for rank in multiprocessing.active_children():
+                    rank.kill()
+                raise result.exception()
         return [result.result() for result in results]
 
 
