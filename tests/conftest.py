@@ -1,6 +1,7 @@
 """Settings that keep the whole suite on this machine, and the Ray that its tests share."""
 
 import os
+import shutil
 
 import pytest
 
@@ -10,6 +11,9 @@ from tests.processes import SUITE_SETTINGS
 from tests.tiny import write_corpus
 
 os.environ.update(PRIVACY_SETTINGS | SUITE_SETTINGS)
+# Triton reads this as it is imported, which torch's compiler does. With a GPU, tests/gpu runs the kernels for real.
+if shutil.which("nvidia-smi") is None:
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 # A developer's own cluster or tracking server must never see a test.
 for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS", "MLFLOW_TRACKING_URI", "RAYMEGA_RUNS"):
     os.environ.pop(name, None)

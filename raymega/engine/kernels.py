@@ -1,4 +1,4 @@
-"""Choosing kernels for a device. Importing this imports no torch, so the driver and the planner follow the same rules."""
+"""Choosing kernels for a device. This imports no torch, so that the driver and the planner can follow its rules."""
 
 import importlib.util
 import os

@@ -11,6 +11,7 @@ from ray.data._internal.cluster_autoscaler.default_autoscaling_coordinator impor
 from ray.data._internal.stats import get_or_create_stats_actor
 
 from raymega.config.schema import Config
+from raymega.engine.kernels import check_device
 from raymega.errors import ConfigError
 from raymega.orchestration.admission import Ceiling, refuse_oversized, slots_in
 from raymega.orchestration.autoscaler import Growth, find_growth, present_nodes
@@ -32,6 +33,7 @@ class Capacity:
         self.gpu = any(ceiling.has_gpus for ceiling in self._ceilings()) if device == "auto" else device == "cuda"
         if self.gpu and embedded and not num_gpus:
             raise ConfigError("cluster.device=cuda, but this machine has no GPU; set cluster.device=cpu")
+        check_device(config, self.gpu)
         self.bundle = {"CPU": 1.0 if threads == "auto" else float(threads)} | ({"GPU": 1.0} if self.gpu else {})
         # The most that the cluster can ever hold; what its nodes hold now, if no autoscaler's limits are known.
         self.most_workers = max(ceiling.workers(self.bundle, config.layout.tensor) for ceiling in self._ceilings())

@@ -17,6 +17,7 @@ from raymega.config.schema import ClusterConfig
 from raymega.engine.builder import BatchBuilder
 from raymega.engine.feed import Build, local_feed
 from raymega.engine.job import Job
+from raymega.engine.kernels import check_device
 from raymega.engine.loop import Loop
 from raymega.engine.messages import Ended, Message, Start, Tick
 from raymega.engine.process import tune_process
@@ -145,6 +146,7 @@ def _process_group(job: Job) -> Iterator[Mesh]:
     gpu = torch.cuda.is_available() if config.cluster.device == "auto" else config.cluster.device == "cuda"
     if gpu and (wanted := int(os.environ.get("LOCAL_WORLD_SIZE", 1))) > (found := torch.cuda.device_count()):
         raise ConfigError(f"{wanted} ranks share a node with {found} GPUs; start fewer, or set cluster.device=cpu")
+    check_device(config, gpu)
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if gpu else torch.device("cpu")
     if config.cluster.threads_per_worker != "auto":
         torch.set_num_threads(config.cluster.threads_per_worker)

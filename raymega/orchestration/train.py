@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from raymega.config.load import ConfigSource, Overrides, load_config
 from raymega.config.locate import run_folder
 from raymega.engine.job import Job, plan_job
+from raymega.engine.kernels import check_device
 from raymega.errors import UserError
 from raymega.orchestration.admission import refuse_vanishing
 from raymega.orchestration.opening import Parent, open_run
@@ -36,6 +37,8 @@ def train(
 
 
 def launch(job: Job, reporters: Sequence[Reporter] = (), quiet: bool = False) -> Summary:
+    if job.config.cluster.device == "cpu":  # `auto` is known only once the cluster is
+        check_device(job.config, gpu=False)
     if under_torchrun():
         from raymega.orchestration.torchrun import train_under_torchrun
 

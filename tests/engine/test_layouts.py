@@ -5,6 +5,7 @@ import pytest
 from raymega.data.batch import Share
 from tests.faulty import LopsidedBert
 from tests.gradients import assert_same_step, gradients
+from tests.interpreter import interpreted
 from tests.ranks import train_on_ranks
 from tests.tiny import column, events, tiny_config, tiny_job
 
@@ -31,6 +32,28 @@ def test_twenty_steps_with_dropout_give_the_same_losses(corpus, baseline, layout
     assert column(tmp_path)[-1] < column(tmp_path)[0]
     for key in ("loss", "grad_norm", "valid_loss", "tokens", "lr"):
         assert column(tmp_path, key) == pytest.approx(column(expected, key), abs=1e-9, rel=0)
+
+
+TRITON_LAYOUTS = {
+    "bert": (4, {"layout__tensor": 2, "layout__recompute": "full"}),
+    "gpt": (4, {"layout__tensor": 2, "layout__sequence_parallel": True, "layout__pipeline": 2}),
+    "t5": (4, {"layout__tensor": 2, "layout__zero": 3}),
+}
+
+
+@interpreted
+@pytest.mark.parametrize("kind", TRITON_LAYOUTS)
+def test_tritons_kernels_with_dropout_give_the_same_losses(corpus, kind, tmp_path):
+    size, layout = TRITON_LAYOUTS[kind]
+    common = {"layout__kernels": "triton", "model__num_heads": 2, "train__steps": 2, "train__global_batch": 3}
+    common |= {"model__dropout": 0.1, "model__attention_dropout": 0.1, "run__eval_samples": 1}
+    train_on_ranks(1, tiny_config(corpus, kind, tmp_path / "one", **common))
+    train_on_ranks(size, tiny_config(corpus, kind, tmp_path / "many", layout__micro_batch=1, **common, **layout))
+    for run in ("one", "many"):
+        assert events(tmp_path / run, "start")[0]["kernels"]["attention"] == "triton"
+    assert len(column(tmp_path / "many")) == 2
+    for key in ("loss", "grad_norm", "valid_loss"):
+        assert column(tmp_path / "many", key) == pytest.approx(column(tmp_path / "one", key), abs=1e-9, rel=0)
 
 
 def test_more_replicas_than_samples_leaves_some_idle_and_says_so(corpus, tmp_path):

@@ -5,7 +5,7 @@ compiler's report, which `benchmarks/registers.py` prints: no spills at head siz
 more than the 99 KiB of shared memory that the smaller cards have.
 """
 
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 Program = Literal["forward", "query_gradient", "key_value_gradient"]
 
@@ -17,17 +17,21 @@ class Tile(NamedTuple):
     stages: int  # blocks whose loads are in flight
 
 
-# By the bytes in one padded head, up to this many.
-_PLAIN: dict[tuple[Program, int], Tile] = {
-    ("forward", 128): Tile(128, 64, 8, 3),
-    ("forward", 256): Tile(128, 32, 8, 3),
-    ("forward", 512): Tile(64, 32, 4, 2),
-    ("query_gradient", 128): Tile(64, 64, 4, 3),
-    ("query_gradient", 256): Tile(64, 32, 4, 2),
-    ("query_gradient", 512): Tile(32, 32, 4, 1),
-    ("key_value_gradient", 128): Tile(32, 64, 4, 3),
-    ("key_value_gradient", 256): Tile(16, 64, 4, 2),
-    ("key_value_gradient", 512): Tile(32, 32, 4, 1),
+_Table = dict[tuple[int, bool], tuple[Tile, Tile, Tile]]  # by the bytes of a padded head, and whether there is a bias
+
+# One tile for each program, in their order. With a bias, `query_gradient` takes no more queries than keys, and
+# `key_value_gradient` never takes more queries than it.
+_HOPPER: _Table = {
+    (128, False): (Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 64, 4, 3)),
+    (128, True): (Tile(64, 64, 4, 3), Tile(64, 64, 8, 2), Tile(64, 128, 8, 3)),
+    (256, False): (Tile(128, 64, 8, 3), Tile(128, 32, 8, 3), Tile(16, 128, 8, 3)),
+    (256, True): (Tile(128, 64, 8, 3), Tile(32, 32, 4, 2), Tile(32, 128, 8, 3)),
+}
+_OTHERS: _Table = {
+    (128, False): (Tile(128, 64, 8, 3), Tile(128, 32, 8, 3), Tile(64, 64, 4, 3)),
+    (128, True): (Tile(128, 64, 8, 3), Tile(32, 32, 4, 2), Tile(16, 64, 4, 3)),
+    (256, False): (Tile(128, 32, 8, 3), Tile(64, 32, 4, 3), Tile(16, 64, 4, 3)),
+    (256, True): (Tile(128, 32, 8, 3), Tile(32, 32, 4, 2), Tile(32, 64, 8, 2)),
 }
 
 
@@ -35,7 +39,6 @@ def choose_tile(program: Program, width: int, itemsize: int, bias: bool, hopper:
     size = max(128, width * itemsize)
     if size > 512:
         return Tile(16, 16, 4, 1)
-    tile = _PLAIN[program, size]
-    if bias and program == "query_gradient":
-        tile = tile._replace(queries=min(tile.queries, tile.keys))
-    return tile
+    if size > 256 or itemsize > 2:
+        return Tile(32, 32, 4, 1)
+    return (_HOPPER if hopper else _OTHERS)[size, bias][get_args(Program).index(program)]
