@@ -32,6 +32,8 @@ MODELS = {
     "no dropout": replace(BASE, rate=0.0),
     "bert": BASE,  # cross-attention runs the same programs
     "gpt": replace(BASE, causal=True),
+    "grouped": replace(BASE, causal=True, num_kv_heads=4),
+    "documents": replace(BASE, causal=True, documents=[0, 1] * 406),
     "grouped window": replace(BASE, causal=True, num_kv_heads=4, window=256),
     "t5 encoder": replace(BASE, scale=1.0, bias=True),
     "t5 decoder": replace(BASE, scale=1.0, bias=True, causal=True),

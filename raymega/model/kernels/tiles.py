@@ -35,10 +35,14 @@ _OTHERS: _Table = {
 }
 
 
-def choose_tile(program: Program, width: int, itemsize: int, bias: bool, hopper: bool) -> Tile:
+def choose_tile(program: Program, width: int, itemsize: int, bias: bool, crowded: bool, hopper: bool) -> Tile:
+    """`crowded` says that grouped queries or a mask of documents need registers of their own."""
     size = max(128, width * itemsize)
     if size > 512:
         return Tile(16, 16, 4, 1)
     if size > 256 or itemsize > 2:
         return Tile(32, 32, 4, 1)
-    return (_HOPPER if hopper else _OTHERS)[size, bias][get_args(Program).index(program)]
+    tile = (_HOPPER if hopper else _OTHERS)[size, bias][get_args(Program).index(program)]
+    if crowded and program == "key_value_gradient":
+        return tile._replace(queries=min(tile.queries, 32))
+    return tile

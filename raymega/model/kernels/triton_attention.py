@@ -65,7 +65,8 @@ class _Call:
 
     def tile(self, program: Program) -> Tile:
         hopper = _capability(self.q.device) == (9, 0)
-        return choose_tile(program, self.width, self.q.element_size(), self.bias is not None, hopper)
+        crowded = self.k.shape[1] < self.q.shape[1] or self.documents is not None
+        return choose_tile(program, self.width, self.q.element_size(), self.bias is not None, crowded, hopper)
 
     def launch(self, program: Program, *outputs: Tensor | int | None) -> None:
         from raymega.model.kernels import triton_programs
