@@ -3,11 +3,14 @@
 python benchmarks/compiled.py [bert gpt ul2]
 """
 
+import os
 import sys
 import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
+
+os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it is imported
 
 import torch
 from torch._dynamo.utils import counters
@@ -19,7 +22,8 @@ from raymega.engine.kernels import choose_kernels
 from raymega.parallel.mesh import Mesh
 from tests.tiny import tiny_job, write_corpus
 
-STEPS = 40
+STEPS = 20
+SETTINGS = {"train__precision": "fp32", "train__global_batch": 16, "model__num_heads": 1}  # the interpreter is slow
 
 
 def losses(job, compiled):
@@ -42,7 +46,7 @@ with tempfile.TemporaryDirectory() as scratch:
     for kind in sys.argv[1:] or ("bert", "gpt", "ul2"):
         torch.compiler.reset()
         counters.clear()
-        job = tiny_job(corpus, kind, train__precision="fp32", train__global_batch=16, model__attention_dropout=0)
+        job = tiny_job(corpus, kind, model__dropout=0.1, model__attention_dropout=0.1, **SETTINGS)
         began, (eager, _), (compiled, last) = time.monotonic(), losses(job, False), losses(job, True)
         print(
             f"{kind}: {counters['stats']['unique_graphs']} graphs, the last at step {last} of {STEPS}; "

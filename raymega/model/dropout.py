@@ -87,7 +87,7 @@ class HashNoise:
         return y if residual is None else residual + y
 
 
-def hashed_keys(counts: NDArray[np.int64], key: NDArray[np.uint64] | int) -> NDArray[np.int32]:
+def hashed_keys(counts: NDArray[np.integer], key: NDArray[np.uint64] | int) -> NDArray[np.int32]:
     """Return the odd key of each count, under one 64-bit key or under one each."""
     low, high = (np.asarray(half, np.int64) for half in (key & _MASK32, key >> 32))
     return (_mix32(_mix32(counts ^ low) ^ high) | 1).astype(np.int32)
