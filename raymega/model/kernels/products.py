@@ -39,14 +39,7 @@ def add_outer_sum(target: Tensor, grad: Tensor, x: Tensor) -> None:
     if target.dtype == x.dtype and _is_plain(x):
         target.addmm_(grad.t(), x)
     else:
-        target += _outer_sum(grad, x)
-
-
-def _outer_sum(grad: Tensor, x: Tensor) -> Tensor:
-    """Return `grad.T @ x`, maybe as a transposed view. oneDNN copies its left operand, so the narrower goes there."""
-    if grad.device.type == "cpu" and prefers_onednn() and grad.shape[1] > x.shape[1]:
-        return product(x.t(), grad.t()).t()
-    return product(grad.t(), x.t())
+        target += product(grad.t(), x.t())
 
 
 def _is_plain(x: Tensor) -> bool:
@@ -80,4 +73,5 @@ class _CpuLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         x, weight = ctx.saved_tensors
-        return product(grad, weight.t()), _outer_sum(grad, x), grad.sum(0) if ctx.needs_input_grad[2] else None
+        dbias = grad.sum(0) if ctx.needs_input_grad[2] else None
+        return product(grad, weight.t()), product(grad.t(), x.t()), dbias
