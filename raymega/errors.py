@@ -34,8 +34,12 @@ class TrainingError(RaymegaError):
     """Training started and cannot go on."""
 
 
+class LostFolder(TrainingError):
+    """This driver no longer owns its folder."""
+
+
 class StorageDown(RaymegaError, OSError):
-    """An object store gave no answer for as long as it was waited for."""
+    """An object store gave no answer, or a disk had no room, for as long as it was waited for."""
 
 
 class DamagedCheckpoint(CheckpointError):

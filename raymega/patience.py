@@ -1,5 +1,6 @@
-"""Waiting for an object store that is down."""
+"""Waiting for an object store that is down, or for room on a disk."""
 
+import errno
 import logging
 import math
 import os
@@ -24,6 +25,10 @@ _OUTAGE = re.compile(
 _nested = ContextVar("nested", default=False)
 
 
+class Outage(OSError):
+    """A store's failure that may pass."""
+
+
 def patiently(action: Callable[[], T], what: object, at_most: float = math.inf) -> T:
     """Call `action` until the store is up, or raise `StorageDown`. A refusal is not tried again.
 
@@ -33,24 +38,37 @@ def patiently(action: Callable[[], T], what: object, at_most: float = math.inf) 
         return action()
     token = _nested.set(True)
     try:
-        return _repeat(action, what, min(at_most, _limit()))
+        return _repeat(action, _is_outage, f"{what} has not answered", min(at_most, _limit()))
     finally:
         _nested.reset(token)
 
 
-def _repeat(action: Callable[[], T], what: object, seconds: float) -> T:
+def when_there_is_room(action: Callable[[], T], what: object) -> T:
+    """Call `action` until the disk is no longer full, or raise `StorageDown`."""
+    return _repeat(action, _is_full, f"{what} has had no room", _limit())
+
+
+def _is_outage(error: OSError) -> bool:
+    return isinstance(error, Outage) or _OUTAGE.search(str(error)) is not None
+
+
+def _is_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def _repeat(action: Callable[[], T], may_pass: Callable[[OSError], bool], problem: str, seconds: float) -> T:
     began, failures = time.monotonic(), 0
     while True:
         try:
             return action()
         except OSError as error:
-            if not _OUTAGE.search(str(error)):
+            if not may_pass(error):
                 raise
             if (waited := time.monotonic() - began) >= seconds:
-                advice = f"; check the address, or raise {_VARIABLE}" if seconds else ""
-                raise StorageDown(f"{what} has not answered for {waited:.0f} s ({error}){advice}") from None
+                advice = f"; {'make room' if _is_full(error) else 'check the address'}, or raise {_VARIABLE}"
+                raise StorageDown(f"{problem} for {waited:.0f} s ({error}){advice if seconds else ''}") from None
             if not failures:
-                logging.getLogger("raymega").warning(f"{what} does not answer; trying for {seconds:g} s. {error}")
+                logging.getLogger("raymega").warning(f"{problem}; trying for {seconds:g} s. {error}")
         time.sleep(min(5.0, 0.1 * 2 ** min(failures, 6)))
         failures += 1
 

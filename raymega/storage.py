@@ -3,10 +3,11 @@
 import contextlib
 import io
 import os
+import shutil
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
@@ -59,8 +60,8 @@ class Place(ABC):
         """Write a file, and the folders above it. It is durable once the block ends."""
 
     @abstractmethod
-    def write(self, data: bytes) -> None:
-        """Replace the file, whole or not at all."""
+    def write_from(self, source: IO[bytes]) -> None:
+        """Replace the file with all that `source` holds, whole or not at all."""
 
     @abstractmethod
     def delete(self) -> None:
@@ -69,6 +70,9 @@ class Place(ABC):
     def read(self) -> bytes:
         with self.reader() as file:
             return file.read()
+
+    def write(self, data: bytes) -> None:
+        self.write_from(io.BytesIO(data))
 
 
 def place(location: str | os.PathLike[str]) -> Place:
@@ -106,10 +110,10 @@ class LocalPlace(Place):
 
     @property
     def parent(self) -> "LocalPlace":
-        return LocalPlace(self.path.parent)
+        return replace(self, path=self.path.parent)
 
     def __truediv__(self, name: str) -> "LocalPlace":
-        return LocalPlace(self.path / name)
+        return replace(self, path=self.path / name)
 
     def stat(self) -> Entry | None:
         try:
@@ -127,33 +131,53 @@ class LocalPlace(Place):
 
     @contextlib.contextmanager
     def writer(self) -> Iterator[IO[bytes]]:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        with self.path.open("wb") as file:
+        with self._changing(create=True) as path, path.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
 
-    def write(self, data: bytes) -> None:
-        draft = LocalPlace(self.path.with_name(f".{self.name}.{uuid.uuid4().hex[:8]}.tmp"))
+    def write_from(self, source: IO[bytes]) -> None:
+        draft = self.parent / f".{self.name}.{uuid.uuid4().hex[:8]}.tmp"
         try:
             with draft.writer() as file:
-                file.write(data)
+                source.seek(0)
+                shutil.copyfileobj(source, file)
             draft.rename(self.name)
         finally:
             draft.delete()
 
+    def append(self, data: bytes) -> None:
+        """A failure may leave a part of `data` behind."""
+        with self._changing(create=True) as path, path.open("ab") as file:
+            file.write(data)
+
+    def truncate(self, size: int) -> None:
+        with self._changing() as path:
+            os.truncate(path, size)
+
     def rename(self, name: str) -> None:
-        self.path.replace(self.path.with_name(name))
-        folder = os.open(self.path.parent, os.O_RDONLY)
+        with self._changing() as path:
+            path.replace(path.with_name(name))
         with contextlib.suppress(OSError):  # some network file systems cannot sync a folder
-            os.fsync(folder)
-        os.close(folder)
+            folder = os.open(self.path.parent, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
 
     def delete(self) -> None:
-        if not self.path.is_dir():
-            self.path.unlink(missing_ok=True)
-        elif not os.listdir(self.path):
-            self.path.rmdir()
+        with self._changing() as path:
+            if not path.is_dir():
+                path.unlink(missing_ok=True)
+            elif not os.listdir(path):
+                path.rmdir()
+
+    @contextlib.contextmanager
+    def _changing(self, create: bool = False) -> Iterator[Path]:
+        """Yield the path by which to change the file. `create` makes the folders above it."""
+        if create:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+        yield self.path
 
 
 @dataclass(frozen=True)
@@ -175,10 +199,15 @@ class ObjectPlace(Place):
 
     @property
     def parent(self) -> "ObjectPlace":
-        return ObjectPlace(self.scheme, self.bucket, self.key.rpartition("/")[0], self.query)
+        return replace(self, key=self.key.rpartition("/")[0])
 
     def __truediv__(self, name: str) -> "ObjectPlace":
-        return ObjectPlace(self.scheme, self.bucket, f"{self.key}/{name}".lstrip("/"), self.query)
+        return replace(self, key=f"{self.key}/{name}".lstrip("/"))
+
+    @property
+    def region(self) -> str | None:
+        """Of an S3 bucket."""
+        return self._system.region or None
 
     def stat(self) -> Entry | None:
         info = patiently(lambda: self._system.get_file_info(self._path), self)
@@ -213,8 +242,8 @@ class ObjectPlace(Place):
     def writer(self) -> contextlib.AbstractContextManager[IO[bytes]]:
         return self._system.open_output_stream(self._path, compression=None)
 
-    def write(self, data: bytes) -> None:
-        patiently(lambda: self._write(data), self)
+    def write_from(self, source: IO[bytes]) -> None:
+        patiently(lambda: self._replace(source), self)
 
     def delete(self) -> None:
         patiently(self._delete, self)
@@ -230,9 +259,10 @@ class ObjectPlace(Place):
             raise OSError(f"{self}: {NO_DOWNLOAD}")
         return file
 
-    def _write(self, data: bytes) -> None:
+    def _replace(self, source: IO[bytes]) -> None:
+        source.seek(0)
         with self.writer() as file:
-            file.write(data)
+            shutil.copyfileobj(source, file)
 
     def _delete(self) -> None:
         entry = self.stat()

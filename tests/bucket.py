@@ -16,6 +16,7 @@ class Server:
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
         self.requests = []
         self.fault = lambda method, path: None  # may return a status to answer with
+        self.refuses_conditions = False
         self._moto, self.port = create_backend_app("s3"), 0
         self.start()
         self.url = f"http://127.0.0.1:{self.port}"
@@ -33,7 +34,8 @@ class Server:
     def _serve(self, environ, respond):
         request = environ["REQUEST_METHOD"], environ["PATH_INFO"]
         self.requests.append(request)
-        if status := self.fault(*request):
+        conditional = request[0] != "GET" and ("HTTP_IF_MATCH" in environ or "HTTP_IF_NONE_MATCH" in environ)
+        if status := "501 Not Implemented" if conditional and self.refuses_conditions else self.fault(*request):
             environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
             respond(status, [("Content-Length", "0")])
             return []

@@ -2,11 +2,13 @@
 
 import os
 import shutil
+import uuid
 
 import pytest
 
 from raymega.orchestration.private import PRIVACY_SETTINGS
 from raymega.orchestration.session import ray_session
+from raymega.storage import place
 from tests.processes import SUITE_SETTINGS
 from tests.tiny import write_corpus
 
@@ -29,3 +31,39 @@ def ray_cluster():
 @pytest.fixture(scope="session")
 def corpus(tmp_path_factory):
     return write_corpus(tmp_path_factory.mktemp("corpus"))
+
+
+@pytest.fixture(scope="module")
+def s3():
+    from raymega import storage
+    from raymega.ownership import conditional
+    from tests.bucket import CREDENTIALS, Server  # a GPU host has no moto
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL_S3"):
+            patch.delenv(name, raising=False)
+        for name, value in CREDENTIALS.items():
+            patch.setenv(name, value)
+        running = Server()
+        patch.setenv("AWS_ENDPOINT_URL", running.url)
+        yield running
+        running.stop()
+        storage._connect.cache_clear()
+        conditional._connect.cache_clear()
+
+
+@pytest.fixture
+def server(s3, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAYMEGA_CACHE", str(tmp_path / "cache"))
+    s3.fault = lambda method, path: None
+    return s3
+
+
+@pytest.fixture
+def bucket(server, corpus):
+    """A new bucket that holds the corpus."""
+    server.client.create_bucket(Bucket=(name := uuid.uuid4().hex))
+    for file in filter(os.path.isfile, corpus.rglob("*")):
+        server.client.put_object(Bucket=name, Key=str(file.relative_to(corpus)), Body=file.read_bytes())
+    server.requests.clear()
+    return place(f"s3://{name}")

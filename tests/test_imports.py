@@ -14,7 +14,7 @@ ORDER = [
     "errors keys display cores",
     "patience",
     "storage",
-    "text versioned",
+    "text versioned ownership",
     "config",
     "data parallel importers",
     "prepare model optim checkpoint",

@@ -1,7 +1,11 @@
 """The index of a checkpoint, which is also its commit marker. It is JSON: loading a checkpoint runs no code."""
 
+import itertools
 import json
+import math
 import zlib
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import IO, Any, NamedTuple
 
@@ -74,7 +78,32 @@ def read_manifest(folder: Place) -> Manifest:
     }
     if strays := {box.file for tensor in tensors.values() for box in tensor.boxes} - body["files"].keys():
         raise DamagedCheckpoint(f"{folder / FILE} points outside the checkpoint, at {min(strays)}")
+    if gap := find_gap(tensors):
+        raise DamagedCheckpoint(f"{folder / FILE} is incomplete: {gap}")
     return Manifest(**body | {"tensors": tensors})
+
+
+def find_gap(tensors: Mapping[str, StoredTensor]) -> str | None:
+    """Name a tensor that its boxes do not cover exactly once.
+
+    A sum of boxes is determined by its corners, counted with alternating signs. So the boxes cover the tensor if, and
+    only if, their corners cancel but for the tensor's own.
+    """
+    for name, tensor in tensors.items():
+        corners: Counter[tuple[int, ...]] = Counter()
+        _count_corners(corners, [0] * len(tensor.shape), tensor.shape, -1)
+        for box in tensor.boxes:
+            _count_corners(corners, box.offset, box.shape, 1)
+        if any(corners.values()):
+            held, whole = sum(math.prod(box.shape) for box in tensor.boxes), math.prod(tensor.shape)
+            return f"the boxes of {name} hold {held:,} values, and do not cover its {whole:,} exactly once"
+    return None
+
+
+def _count_corners(corners: Counter[tuple[int, ...]], offset: Sequence[int], shape: Sequence[int], sign: int) -> None:
+    for far in itertools.product((0, 1), repeat=len(shape)):
+        corner = tuple(start + size * end for start, size, end in zip(offset, shape, far, strict=False))
+        corners[corner] += sign * (-1) ** sum(far)
 
 
 def read_box(folder: Place, file: IO[bytes], box: Stored) -> bytearray:

@@ -4,7 +4,7 @@ import contextlib
 import re
 from collections.abc import Mapping
 
-from raymega.checkpoint.manifest import FILE, Manifest, read_manifest
+from raymega.checkpoint.manifest import FILE, Manifest, find_gap, read_manifest
 from raymega.config.schema import RunConfig, lower_is_better
 from raymega.errors import DamagedCheckpoint
 from raymega.patience import patiently
@@ -46,6 +46,8 @@ class Store:
         sizes = {entry.name: entry.size for entry in draft.entries()}
         if missing := [name for name, size in manifest.files.items() if sizes.get(name) != size]:
             raise FileNotFoundError(f"{draft / missing[0]} was written by a worker, but the driver cannot see it")
+        if gap := find_gap(manifest.tensors):
+            raise OSError(f"the ranks' parts do not make a whole: {gap}")
         (draft / FILE).write(manifest.to_bytes())
         if isinstance(draft, LocalPlace):
             draft.rename(final.name)
@@ -53,8 +55,19 @@ class Store:
         return final
 
     def discard(self, step: int, token: str) -> None:
+        """Remove a failed save's own files, unless its commit arrived after all."""
+
+        def remove() -> None:
+            draft = self.draft(step, token)
+            if draft.local:
+                _remove(draft)
+            elif not (draft / FILE).stat() or f"-{token}.safetensors".encode() not in (draft / FILE).read():
+                for entry in draft.entries():
+                    if entry.name.endswith(f"-{token}.safetensors"):
+                        (draft / entry.name).delete()
+
         with contextlib.suppress(OSError):
-            patiently(lambda: _remove(self.draft(step, token)), self.root, at_most=0)
+            patiently(remove, self.root, at_most=0)
 
     def discard_drafts(self) -> None:
         """Remove what unfinished saves left. Call it only while no rank is writing."""

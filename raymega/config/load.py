@@ -8,8 +8,10 @@ from typing import Any
 import yaml
 
 from raymega.config.decode import SettingError, decode, encode
+from raymega.config.home import read_home
 from raymega.config.schema import Config
 from raymega.errors import ConfigError
+from raymega.storage import place
 from raymega.text import read_text
 
 VERSION = 1
@@ -62,6 +64,7 @@ def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
         data = {} if data is None else data
         if not isinstance(data, dict):
             raise ConfigError(f"{source} is not a raymega config: it must be YAML with sections such as `data:`")
+        _follow_moved_run(os.fspath(source), data)
     if (version := data.pop("version", VERSION)) != VERSION:
         raise ConfigError(f"the config has version {version!r}, and this raymega reads {VERSION}; upgrade raymega")
     for key, value in parse_overrides(overrides).items():
@@ -82,6 +85,15 @@ def _refuse_lookalikes(path: str) -> None:
         raise ConfigError(f"{path} is a Python file, which raymega never runs; start it with `python {path}`")
     if os.path.isfile(own := os.path.join(path, "config.yaml")):
         raise ConfigError(f"{path} is a folder; its config is {own}")
+
+
+def _follow_moved_run(path: str, data: dict[str, Any]) -> None:
+    """A run's own config.yaml means the folder that it is in, unless its run.dir was edited."""
+    file, run = place(path), data.get("run")
+    if file.name == "config.yaml" and isinstance(run, dict) and (file.parent / "run.json").stat():
+        home = read_home(file.parent)
+        if home is None or home.dir in (written := str(run.get("dir")), written.partition("?")[0]):
+            run["dir"] = str(file.parent)
 
 
 def dump_config(config: Config) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeVar
 
 from raymega.data.batch import MicroBatch, Share
-from raymega.engine.job import Job
+from raymega.engine.job import Job, Replay
 from raymega.engine.progress import Progress
 
 T = TypeVar("T")
@@ -27,6 +27,7 @@ class BatchRequest:
     progress: Progress  # says where a changed blend took over
     share: Share
     samples: range  # of the whole global batch
+    replay: Replay | None = None
 
 
 Build = Callable[[BatchRequest], list[MicroBatch]]
@@ -36,6 +37,7 @@ Feed = Callable[[Load, Share, Iterable[tuple[int, range]]], Iterator[StepData]]
 
 
 def build_batches(job: Job, request: BatchRequest) -> list[MicroBatch]:
+    job = job.during(request.replay)
     dataset = job.training_data(request.progress) if request.split == "train" else job.data.valid
     assert dataset is not None
     return request.share.load(dataset, request.samples)

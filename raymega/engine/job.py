@@ -4,10 +4,12 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from raymega.config.architecture import Architecture, fill_model
 from raymega.config.batches import batch_size, samples_within, steps_within
 from raymega.config.check import check, idle_settings
+from raymega.config.load import load_config
 from raymega.config.locate import among_runs, run_folder
 from raymega.config.schema import Config
 from raymega.convert.start import FirstWeights, plan_start
@@ -15,12 +17,20 @@ from raymega.data.sample import Dataset, Datasets
 from raymega.data.stream import Stream
 from raymega.engine.kernels import check_choice
 from raymega.engine.progress import Progress
-from raymega.errors import ConfigError
+from raymega.errors import ConfigError, DataError
 from raymega.optim.schedule import learning_rate
 from raymega.storage import place
 from raymega.tasks.task import Task, bind_task
 
 DEFAULT_STEPS = 200
+
+
+@dataclass(frozen=True)
+class Replay:
+    """Steps that are trained again, after going back to before a change of the recipe."""
+
+    until: int  # the last of them
+    settings: dict[str, Any]  # what they had in place of the job's, by dotted key
 
 
 @dataclass(frozen=True)
@@ -57,6 +67,25 @@ class Job:
         train = self.data.train
         return train.continuing(progress.blend_origin) if isinstance(train, Stream) else train
 
+    def during(self, replay: Replay | None) -> "Job":
+        """Return the job as it was for those steps."""
+        if replay is None:
+            return self
+        if (key := repr(replay.settings)) not in self._replays:
+            config, data = load_config(self.config, replay.settings), self.data
+            if config.data.weights != self.config.data.weights:
+                reweighted = self.task.load(config)
+                if not reweighted.fingerprint.items() <= data.fingerprint.items():
+                    raise DataError("data.paths changed after the run opened it; restore the data")
+                data = replace(data, train=reweighted.train)
+            model, steps = Architecture.of(config, data.vocab_size), _count_steps(config, data)
+            self._replays[key] = replace(self, config=config, model=model, data=data, steps=steps)
+        return self._replays[key]
+
+    @cached_property
+    def _replays(self) -> dict[str, "Job"]:
+        return {}
+
     def for_workers(self) -> "Job":
         return replace(self, data=replace(self.data, tokenizer=None))
 
@@ -69,6 +98,17 @@ def plan_job(config: Config, task: Task | None = None) -> Job:
     config, data, first_weights = plan_start(config, task.load)
     config = replace(config, model=fill_model(config))
     train = config.train
+    if not train.steps and train.epochs is None and train.samples is None:
+        config = replace(config, train=replace(train, steps=DEFAULT_STEPS))
+    steps = _count_steps(config, data)
+    data = replace(data, notes=(*data.notes, *idle_settings(config)))
+    model = Architecture.of(config, data.vocab_size)
+    check_choice(config, model)
+    return Job(config, task, model, data, steps, first_weights)
+
+
+def _count_steps(config: Config, data: Datasets) -> int:
+    train = config.train
     limits = [train.steps] if train.steps else []
     if train.epochs is not None:
         steps, taken = steps_within(train, wanted := train.epochs * data.train.size)
@@ -79,12 +119,7 @@ def plan_job(config: Config, task: Task | None = None) -> Job:
         raise ConfigError(
             f"train.samples={train.samples} is less than one batch, so nothing would be trained; raise it"
         )
-    if not limits:
-        config = replace(config, train=replace(train, steps=DEFAULT_STEPS))
-    data = replace(data, notes=(*data.notes, *idle_settings(config)))
-    model = Architecture.of(config, data.vocab_size)
-    check_choice(config, model)
-    return Job(config, task, model, data, min(limits, default=DEFAULT_STEPS), first_weights)
+    return min(limits)
 
 
 def _anchor_paths(config: Config) -> Config:

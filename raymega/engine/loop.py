@@ -13,7 +13,7 @@ from raymega.checkpoint.store import Store
 from raymega.checkpoint.tensors import read_pieces
 from raymega.engine.engine import Engine, Measured
 from raymega.engine.evaluation import evaluate
-from raymega.engine.feed import BatchRequest, Build, Feed, Load, StepData, prefetch
+from raymega.engine.feed import BatchRequest, Build, Feed, Load, StepData, local_feed, prefetch
 from raymega.engine.guard import Guard, Verdict
 from raymega.engine.job import Job
 from raymega.engine.messages import Busy, Ended, Event, Link, Loaded, Message, Metrics, Start, Tick, finite, loss_name
@@ -32,6 +32,7 @@ class Loop:
     """Every method that steps, evaluates or loads is collective over the world."""
 
     def __init__(self, job: Job, start: Start, mesh: Mesh, link: Link, build: Build) -> None:
+        self._last_step, job = job.last_step, job.during(start.replay)
         if start.micro_batch is not None:
             job = replace(
                 job, config=replace(job.config, layout=replace(job.config.layout, micro_batch=start.micro_batch))
@@ -41,7 +42,8 @@ class Loop:
         self.verified = verify_kernels(job, mesh, lambda: link.send(Tick()))
         self.engine = Engine(job, mesh, self.verified.kernels)
         self.guard = Guard(config, start.rollbacks)
-        self.saver = Saver(Store(place(config.run.dir)), start.token, mesh.world, link)
+        run_dir = place(config.run.dir) if start.claim is None else start.claim.folder
+        self.saver = Saver(Store(run_dir), start.token, mesh.world, link)
         self.stragglers = Stragglers(mesh.world.size, mesh.stage.size)
         scale = start.progress.loss_scale or LossScale.initial(config.optim.loss_scale)
         self.progress = replace(start.progress, loss_scale=scale if config.train.precision == "fp16" else None)
@@ -58,6 +60,8 @@ class Loop:
         self._tell(self._loaded())
         if self.start.save_first:
             self._save(last=False)
+        if self.start.replay is not None:
+            feed = local_feed  # any other reads the job's own blend and batch size
         steps = self.job.batches(self.progress.step, self.progress.samples)
         try:
             with contextlib.closing(prefetch(feed(self._loader("train"), self.engine.share, steps))) as data:
@@ -66,7 +70,8 @@ class Loop:
             self.saver.wait()
 
     def _loader(self, split: Literal["train", "valid"]) -> Load:
-        return lambda samples: self.build(BatchRequest(split, self.start.progress, self.engine.share, samples))
+        start, share = self.start, self.engine.share
+        return lambda samples: self.build(BatchRequest(split, start.progress, share, samples, start.replay))
 
     def _train(self, data: Iterator[StepData]) -> Ended:
         run = self.job.config.run
@@ -80,13 +85,14 @@ class Loop:
             if step == self.job.steps or step in run.eval_at or _due(step, run.eval_every):
                 with self.engine.stopwatch("evaluation"):
                     self._evaluate()
-            last = step == self.job.last_step or late
-            if last or pause or overdue or _due(step, run.checkpoint_every):
+            last = step == self._last_step or late
+            ending = last or pause or (self.start.replay is not None and step == self.start.replay.until)
+            if ending or overdue or _due(step, run.checkpoint_every):
                 with self.engine.stopwatch("saving"):
-                    self._save(last or pause)
-            self.profiler.after(step, self._phases, ending=last or pause)
-            if last or pause:
-                return Ended("done" if last else "paused", step)
+                    self._save(ending)
+            self.profiler.after(step, self._phases, ending=ending)
+            if ending:
+                return Ended("done" if last else "paused" if pause else "replayed", step)
         return Ended("done", self.progress.step)
 
     def _step(self, data: Iterator[StepData]) -> tuple[Verdict, list[bool]]:

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 from raymega.checkpoint.manifest import StoredTensor
+from raymega.engine.job import Replay
 from raymega.engine.progress import Progress
+from raymega.ownership.claim import Claim
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,8 @@ class Start:
     rollbacks: tuple[tuple[int, int], ...] = ()  # first and last step of each stretch whose updates are left out
     micro_batch: int | None = None  # in place of `auto`, after a larger one ran out of memory
     seconds_left: float = math.inf  # until run.stop_after_minutes
+    claim: Claim | None = None  # the driver's, under which the ranks write
+    replay: Replay | None = None
 
 
 @dataclass(frozen=True)
@@ -84,7 +88,7 @@ class Tick:
 class Ended:
     """The ranks stopped, by agreement."""
 
-    reason: Literal["done", "paused", "rollback", "damaged"]
+    reason: Literal["done", "paused", "rollback", "damaged", "replayed"]
     step: int
     detail: str = ""
     leave_out: tuple[int, int] = (0, 0)  # for a rollback

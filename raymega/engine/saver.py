@@ -13,6 +13,7 @@ from raymega.checkpoint.tensors import write_pieces
 from raymega.engine.messages import Link, Part, Tick
 from raymega.engine.progress import Progress
 from raymega.engine.staging import staging_buffers
+from raymega.errors import LostFolder
 from raymega.parallel.mesh import Group
 from raymega.parallel.spec import Piece
 from raymega.patience import patiently
@@ -57,7 +58,7 @@ class Saver:
         wait = math.inf if stall is None else 0
         try:
             size, index = patiently(lambda: write_pieces(file, pieces, lambda: self.link.send(Tick())), file, wait)
-        except (OSError, FloatingPointError) as failure:
+        except (OSError, FloatingPointError, LostFolder) as failure:
             size, index, error = 0, {}, str(failure)
         seconds = time.perf_counter() - began
         stall = seconds if stall is None else stall

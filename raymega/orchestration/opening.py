@@ -1,4 +1,4 @@
-"""Opening a run under either launcher: its lock, its mirrors, and its last words."""
+"""Opening a run under either launcher: its folder, its mirrors, and its last words."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from raymega import __version__
 from raymega.engine.job import Job
 from raymega.engine.messages import File
-from raymega.errors import CheckpointError, Interrupted
+from raymega.errors import CheckpointError, Interrupted, LostFolder
 from raymega.insight.accounts import settle
 from raymega.insight.history import History
 from raymega.insight.page import render
 from raymega.insight.status import headline
+from raymega.ownership.owner import Owner
 from raymega.patience import patiently
-from raymega.run.folder import REPORT, refuse_foreign
-from raymega.run.lock import RunLock
+from raymega.run.folder import REPORT, read_info, refuse_foreign
 from raymega.run.resume import find_origin
 from raymega.run.run import Run
 from raymega.storage import place
@@ -23,6 +23,8 @@ from raymega.tracking.dllogger import DlloggerReporter
 from raymega.tracking.mlflow import MlflowReporter
 from raymega.tracking.pulse import Pulse, PulseReporter, read_pulse
 from raymega.tracking.reporter import Reporter, Status
+
+_REPORT_BYTES = 2**24  # of metrics, about 40,000 steps: reading more would slow every stop and restart
 
 
 @dataclass(frozen=True)
@@ -37,22 +39,22 @@ class Parent:
 def open_run(
     job: Job, reporters: Sequence[Reporter] = (), quiet: bool = False, parent: Parent | None = None
 ) -> Iterator[Run]:
-    """Lock the run folder and start its mirrors; on leaving, record a true final status. A refusal changes nothing."""
+    """Take the run folder and start its mirrors; on leaving, record a true final status. A refusal changes nothing."""
     folder = place(job.config.run.dir)
     with contextlib.ExitStack() as stack:
         try:
             refuse_foreign(folder)
             find_origin(job, {})
-            lock = RunLock(folder)
-            stack.callback(lock.release)
-            run = Run(job, lock)
+            owner = Owner(folder)
+            stack.callback(owner.release)
+            run = Run(job, owner)
         except OSError as error:
             raise CheckpointError(f"run.dir={folder} cannot be used: {error}") from None
         run.recorder.reporters += [] if quiet else [ConsoleReporter(job.steps, job.config.run.log_every)]
         run.mlflow = _mlflow(run, parent)
-        earlier, run.pulse = _last_sign_of_life(run), _pulse(run, lock)
+        earlier, run.pulse = _last_sign_of_life(run), _pulse(run)
         # They close in reverse, so MLflow gets the last pulse.
-        run.recorder.reporters += filter(None, [*reporters, run.mlflow, _dllogger(run, lock), run.pulse])
+        run.recorder.reporters += filter(None, [*reporters, run.mlflow, _dllogger(run), run.pulse])
         run.recorder.event("open", f"raymega {__version__} opened the run.", step=run.step, **earlier)
         for note in job.data.notes:
             run.recorder.event("data", note)
@@ -62,30 +64,44 @@ def open_run(
             status = "finished" if run.step >= job.steps else "stopped"
             run.recorder.event("end", f"{status.capitalize()} at step {run.step}.", step=run.step, status=status)
         except BaseException as error:
+            if isinstance(error, LostFolder):
+                _leave_mlflow_to_a_successor(run)
             status = "interrupted" if isinstance(error, Interrupted | KeyboardInterrupt) else "failed"
             message = f"{status.capitalize()} at step {run.step}."
             run.recorder.event("end", message, step=run.step, status=status, error=str(error))
             raise
         finally:
             try:
-                _write_report(run, lock)
+                _write_report(run, status)
             finally:
                 run.recorder.close(status)
 
 
-def _write_report(run: Run, lock: RunLock) -> None:
+def _leave_mlflow_to_a_successor(run: Run) -> None:
+    with contextlib.suppress(CheckpointError, OSError):
+        if run.mlflow is not None and (info := read_info(run.dir)) and info.identity == run.info.identity:
+            run.mlflow.abandon()
+
+
+def _write_report(run: Run, status: Status) -> None:
     """An evaluation has nothing to report, and a store that is down is not waited for."""
 
     def write() -> None:
-        if lock.held():
-            history = History.of(run.dir, run.job.config, run.recorder.events(), run.recorder.history())
-            run.handle(File(REPORT, render(history, settle(history)).encode(), attach=True))
+        run.owner.claim.prove()
+        history = History.of(run.dir, run.job.config, run.recorder.events(), run.recorder.history())
+        run.handle(File(REPORT, render(history, settle(history)).encode(), attach=True))
 
-    if run.job.steps:
-        try:
-            patiently(write, run.dir, at_most=0)
-        except Exception as error:  # the run is saved, and must not fail for want of a page
-            run.recorder.warn("report", f"{REPORT} was not written ({error!r}); `raymega report` makes it.")
+    if not run.job.steps:
+        return
+    if status != "finished" and run.recorder.size > _REPORT_BYTES:
+        run.recorder.event("report", f"The record is long, so {REPORT} waits for the end; `raymega report` makes it.")
+        return
+    try:
+        patiently(write, run.dir, at_most=0)
+    except LostFolder:
+        pass
+    except Exception as error:  # the run is saved, and must not fail for want of a page
+        run.recorder.warn("report", f"{REPORT} was not written ({error!r}); `raymega report` makes it.")
 
 
 def _last_sign_of_life(run: Run) -> dict[str, float]:
@@ -96,25 +112,25 @@ def _last_sign_of_life(run: Run) -> dict[str, float]:
     return {}
 
 
-def _pulse(run: Run, lock: RunLock) -> PulseReporter:
+def _pulse(run: Run) -> PulseReporter:
     def mirror(pulse: Pulse) -> None:
         if run.mlflow is not None:
             run.mlflow.show_progress(headline(pulse))
 
     pulse = Pulse(run.job.steps, run.job.config.cluster.hang_seconds)
-    return PulseReporter(run.dir, pulse, run.recorder.history(), lock.held, mirror)
+    return PulseReporter(run.dir, pulse, run.recorder.recent(), mirror)
 
 
-def _dllogger(run: Run, lock: RunLock) -> Reporter | None:
+def _dllogger(run: Run) -> Reporter | None:
     if not (name := run.job.config.run.dllogger):
         return None
     return DlloggerReporter(
-        file=place(name) if name.startswith(("/", "~")) or "://" in name else run.dir / name,
+        file=run.owner.claim.guard(place(name)) if name.startswith(("/", "~")) or "://" in name else run.dir / name,
         params=run.recipe,
         epoch_size=run.job.data.train.size,
         history=run.recorder.history,
+        step=run.step,
         warn=lambda message: run.recorder.warn("dllogger", message),
-        owned=lock.held,
     )
 
 

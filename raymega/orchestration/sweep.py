@@ -18,14 +18,14 @@ from raymega.orchestration.admission import refuse_vanishing
 from raymega.orchestration.opening import Parent
 from raymega.orchestration.signals import StopRequest, stop_on_signals
 from raymega.orchestration.sizing import most_cpus
+from raymega.ownership.owner import Owner
 from raymega.run.folder import CONFIG
-from raymega.run.lock import RunLock
 from raymega.search import results
 from raymega.search.ledger import Ledger, Trial
 from raymega.search.results import SweepResult
 from raymega.search.rungs import Ladder
 from raymega.search.space import Space
-from raymega.storage import place
+from raymega.storage import Place, place
 from raymega.tasks.task import Task
 from raymega.tracking.mlflow import MlflowReporter, tracking_uri
 from raymega.tracking.reporter import Record, Status
@@ -46,17 +46,21 @@ def sweep(config: ConfigSource, overrides: Overrides = (), *, task: Task | None 
         raise ConfigError("run.stop_at_step and run.stop_after_minutes would leave trials unfinished; remove them")
     # Sizes that follow from a swept key must follow it in each trial, so the model stays as it was written.
     config = replace(job.config, model=replace(loaded.model, init_from=job.config.model.init_from))
-    driver = _Driver(config, task, job, space)
+    ladder = Ladder.of(config, job.steps, space)
     with contextlib.ExitStack() as stack:
-        stack.callback(RunLock(driver.ledger.dir).release)
+        owner = Owner(place(config.run.dir))
+        stack.callback(owner.release)
+        driver = _Driver(config, task, job, space, ladder, owner.folder)
         return driver.run(stack.enter_context(stop_on_signals()))
 
 
 class _Driver:
-    def __init__(self, config: Config, task: Task | None, job: Job, space: Space) -> None:
+    def __init__(
+        self, config: Config, task: Task | None, job: Job, space: Space, ladder: Ladder, folder: Place
+    ) -> None:
         self.task = task
-        self.config, self.space, self.ladder = config, space, Ladder.of(config, job.steps, space)
-        self.ledger = Ledger(place(config.run.dir), config.sweep.metric)
+        self.config, self.space, self.ladder = config, space, ladder
+        self.ledger = Ledger(folder, config.sweep.metric)
         search = {f"sweep.{key}": value for key, value in encode(config.sweep).items()}
         self.definition = recipe(job.config, job.data.fingerprint) | search
         del self.definition["sweep.trials"], self.definition["sweep.concurrency"]  # these may change on a resume
@@ -91,7 +95,7 @@ class _Driver:
             identity=identity,
             params={key: value for key, value in self.definition.items() if key not in self.config.sweep.space},
             tags={"raymega.version": __version__, "raymega.run_dir": str(self.ledger.dir)},
-            history=lambda: list(self._records),
+            history=lambda after: list(self._records),
             warn=_say,
         )
 

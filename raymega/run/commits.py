@@ -6,9 +6,8 @@ from collections import defaultdict
 from raymega.checkpoint.manifest import Manifest, StoredTensor
 from raymega.checkpoint.store import Store
 from raymega.config.decode import encode
-from raymega.engine.job import Job
+from raymega.engine.job import Job, Replay
 from raymega.engine.messages import Part
-from raymega.run.lock import RunLock
 from raymega.run.record import Recorder
 from raymega.tracking.reporter import Record, scores
 
@@ -16,14 +15,15 @@ from raymega.tracking.reporter import Record, scores
 class Commits:
     """The metrics are made durable before each commit, so a resumed run's record never has a hole."""
 
-    def __init__(self, job: Job, store: Store, lock: RunLock, recorder: Recorder) -> None:
-        self.job, self.store, self.lock, self.recorder = job, store, lock, recorder
+    def __init__(self, job: Job, store: Store, recorder: Recorder) -> None:
+        self.job, self.store, self.recorder = job, store, recorder
         self.last_error, self._evaluated = "", False
         self.begin("", 0)
 
-    def begin(self, token: str, step: int) -> None:
+    def begin(self, token: str, step: int, replay: Replay | None = None) -> None:
         """Expect parts from a new group of ranks, which starts from `step`."""
         self.token, self.saved_step = token, step
+        self.config = self.job.during(replay).config
         self._parts: dict[int, list[Part]] = defaultdict(list)
         self._evaluations: dict[int, Record] = {}
 
@@ -46,7 +46,6 @@ class Commits:
             if errors:
                 raise OSError(errors[0])
             self.recorder.sync()
-            self.lock.check()
             folder = self.store.commit(self._manifest(parts), self.token)
         except OSError as error:
             self.last_error = str(error)
@@ -72,5 +71,5 @@ class Commits:
         metrics = dict(self._evaluations.get(progress.step, {}))
         self._evaluations = {step: record for step, record in self._evaluations.items() if step > progress.step}
         files = {part.file: part.size for part in parts}
-        config = encode(self.job.config)
+        config = encode(self.config)
         return Manifest(config, self.job.data.fingerprint, progress.to_json(), metrics, time.time(), files, tensors)

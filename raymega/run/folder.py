@@ -1,17 +1,19 @@
 """The files that say what a run folder is: run.json, config.yaml and the tokenizer."""
 
+import contextlib
 import tempfile
 import uuid
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from raymega.config.load import dump_config
+from raymega.config.home import Home, read_home
+from raymega.config.load import dump_config, parse_yaml
 from raymega.data.tokenizer.load import MODEL_FILES
 from raymega.engine.job import Job
-from raymega.errors import CheckpointError
+from raymega.errors import CheckpointError, UserError
 from raymega.run.record import EVENTS, METRICS
-from raymega.storage import Place
+from raymega.storage import Place, place
 from raymega.tracking import pulse
 from raymega.versioned import read_versioned, write_versioned
 
@@ -58,6 +60,10 @@ def describe_run(run_dir: Place, job: Job, digest: str, resumed: bool) -> RunInf
     if info is None or fresh:
         info = RunInfo(uuid.uuid4().hex, digest)
         info.write(run_dir)
+    elif _is_copy(run_dir):
+        info = replace(info, identity=uuid.uuid4().hex)
+        info.write(run_dir)
+    Home.of(run_dir).write(run_dir)
     # Consent to a change is given for one command, not stored for the next.
     config = replace(job.config, run=replace(job.config.run, accept_changes=False))
     (run_dir / CONFIG).write(dump_config(config).encode())
@@ -70,3 +76,14 @@ def describe_run(run_dir: Place, job: Job, digest: str, resumed: bool) -> RunInf
             for file in Path(scratch).iterdir():
                 (run_dir / TOKENIZER / file.name).write(file.read_bytes())
     return info
+
+
+def _is_copy(run_dir: Place) -> bool:
+    """Whether the folder may have a twin. Taking a moved one for a copy costs only a new run in MLflow."""
+    here = Home.of(run_dir)
+    if (before := read_home(run_dir)) is not None:
+        return not before.is_same_folder(here)
+    with contextlib.suppress(FileNotFoundError, UserError, KeyError, TypeError):
+        former = place(parse_yaml((run_dir / CONFIG).read().decode(), CONFIG)[0]["run"]["dir"])
+        return not Home.of(former).is_same_folder(here)  # one that is gone was moved
+    return False

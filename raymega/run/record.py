@@ -1,49 +1,74 @@
 """The record of a run, in metrics.jsonl and events.jsonl, and its mirrors."""
 
+import contextlib
+import logging
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from typing import Any
 
+from raymega.errors import LostFolder
 from raymega.storage import Place
 from raymega.tracking.journal import Journal
 from raymega.tracking.reporter import Record, Reporter, Status
 
 METRICS, EVENTS = "metrics.jsonl", "events.jsonl"
+_RECENT_LINES = 1000
 
 
 class Recorder:
-    def __init__(self, run_dir: Place, owned: Callable[[], bool] = lambda: True) -> None:
-        self._metrics, self._events = Journal(run_dir / METRICS, owned), Journal(run_dir / EVENTS, owned)
+    def __init__(self, run_dir: Place, contested: bool = False) -> None:
+        """`contested` says that the driver before may yet wake, in the middle of a line."""
+        self._metrics, self._events = Journal(run_dir / METRICS), Journal(run_dir / EVENTS)
+        if contested:
+            self._metrics.detach()
+            self._events.detach()
         self.reporters: list[Reporter] = []
+        self._failed: list[Reporter] = []
         self._lock = threading.Lock()  # mirrors warn from their own threads
 
-    def history(self) -> Iterable[Record]:
-        return self._metrics.records()
+    @property
+    def size(self) -> int:
+        """Of the metrics, in bytes."""
+        return self._metrics.size
+
+    def history(self, after: int | None = None) -> Iterable[Record]:
+        return self._metrics.records(after)
+
+    def recent(self) -> list[Record]:
+        """Return the last evaluation and the last lines, oldest first."""
+        lines = list(islice(self._metrics.newest_first(), _RECENT_LINES))
+        if all("loss" in line for line in lines):
+            lines += islice(self._metrics.newest_first(b'"valid_loss"'), 1)
+        return lines[::-1]
 
     def events(self) -> Iterable[Record]:
         return self._events.records()
 
+    def latest(self, kind: str) -> Record | None:
+        events: Iterator[Record] = self._events.newest_first(f'"{kind}"'.encode())
+        return next((event for event in events if event.get("event") == kind), None)
+
     def metrics(self, record: Record) -> None:
         self._metrics.append(record)
-        for reporter in self.reporters:
-            reporter.metrics(record)
+        self._tell(lambda reporter: reporter.metrics(record), self.reporters)
 
     def event(self, kind: str, message: str, **details: Any) -> None:
         record = {"event": kind, "time": time.time(), "message": message, **details}
-        with self._lock:
+        with self._lock, contextlib.suppress(LostFolder):  # the terminal must still hear why the driver stops
             self._events.append(record)
-        for reporter in self.reporters:
-            reporter.event(record)
+        self._tell(lambda reporter: reporter.event(record), self.reporters)
 
     def warn(self, kind: str, message: str, **details: Any) -> None:
         self.event(kind, message, level="warning", **details)
 
-    def rewind(self, step: int, history: Iterable[Record]) -> list[Record]:
-        """Make the metrics those of `history` up to `step`, and return the later lines."""
-        records = list(history)
-        self._metrics.replace(record for record in records if record["step"] <= step)
-        return [record for record in records if record["step"] > step]
+    def rewind(self, step: int) -> None:
+        self._metrics.rewind(step)
+
+    def inherit(self, history: Iterable[Record]) -> None:
+        """Make the metrics those of another run."""
+        self._metrics.replace(history)
 
     def sync(self) -> None:
         self._metrics.sync()
@@ -51,7 +76,21 @@ class Recorder:
             self._events.sync()
 
     def close(self, status: Status) -> None:
-        for reporter in reversed(self.reporters):  # the console is first, and the others may have a last word
-            reporter.close(status)
+        # The console is first, and the others may have a last word.
+        self._tell(lambda reporter: reporter.close(status), self.reporters[::-1])
         self._metrics.close()
         self._events.close()
+
+    def _tell(self, call: Callable[[Reporter], None], reporters: Iterable[Reporter]) -> None:
+        """A reporter's fault costs the run nothing. Each is reported once, and it goes on getting every line."""
+        for reporter in reporters:
+            try:
+                call(reporter)
+            except LostFolder:
+                pass  # the run finds that out for itself
+            except Exception as error:
+                if not any(reporter is each for each in self._failed):
+                    self._failed.append(reporter)
+                    name = type(reporter).__name__
+                    logging.getLogger("raymega").warning(f"{name} failed", exc_info=error)
+                    self.warn("reporter", f"{name} raised {error!r}. Training goes on, and this is not said again.")

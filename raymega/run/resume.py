@@ -1,25 +1,33 @@
 """Choosing the checkpoint that a run continues from, and refusing one that belongs to another recipe."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from raymega.checkpoint.manifest import Manifest, read_manifest
 from raymega.checkpoint.store import Store
+from raymega.config.architecture import fill_model
 from raymega.config.load import load_config
-from raymega.config.recipe import Change, changes, recipe
+from raymega.config.recipe import PLACES, Change, changes, recipe
+from raymega.config.schema import Config
 from raymega.convert.runs import find_checkpoint
 from raymega.data.stream import Stream
-from raymega.engine.job import Job
+from raymega.engine.job import Job, Replay
 from raymega.engine.progress import Progress
 from raymega.errors import CheckpointError, DamagedCheckpoint
-from raymega.storage import Place, place
+from raymega.run.changes import Accepted, read_changes
+from raymega.run.record import EVENTS
+from raymega.storage import LocalPlace, Place, place
+from raymega.tracking.journal import read_records
 
 
 @dataclass(frozen=True)
 class Origin:
     folder: Place | None  # None for fresh weights
     progress: Progress
-    changes: list[Change]
+    changes: list[Change]  # that apply from the next step
     branched: bool = False
+    on_record: bool = False  # changes.json already leads from this checkpoint to the job's recipe
+    replay: Replay | None = None
 
 
 def find_origin(job: Job, damaged: dict[int, str], before: int | None = None) -> Origin:
@@ -27,35 +35,85 @@ def find_origin(job: Job, damaged: dict[int, str], before: int | None = None) ->
 
     A rollback wants one from `before` a step; failing that it gets the oldest.
     """
-    store = Store(place(job.config.run.dir))
+    store = Store(run_dir := place(job.config.run.dir))
     steps = store.steps()
     order = sorted(steps, key=lambda step: -step if before is None or step < before else step)
     for step in order:
         if step not in damaged:
             try:
-                return _origin(job, store.folder(step), read_manifest(store.folder(step)), branched=False)
+                manifest = read_manifest(store.folder(step))
             except DamagedCheckpoint as error:
                 damaged[step] = str(error)
+            else:
+                since = [change for change in read_changes(run_dir) if change.step >= step]
+                return _origin(job, store.folder(step), manifest, since, branched=False)
     if steps:
         raise CheckpointError(
             f"every checkpoint in {store.root} is damaged: {'; '.join(damaged[step] for step in order)}. "
             "Restore one from a backup, or set another run.dir to start again"
         )
+    _refuse_vanished(run_dir, store)
     if job.config.run.branch_from is None:
         return Origin(None, Progress(), [])
     if damaged:
         raise CheckpointError(f"run.branch_from is damaged: {next(iter(damaged.values()))}; choose another checkpoint")
     folder = find_checkpoint(job.config.run.branch_from, "run.branch_from")
-    return _origin(job, folder, read_manifest(folder), branched=True)
+    return _origin(job, folder, read_manifest(folder), [], branched=True)
 
 
-def _origin(job: Job, folder: Place, manifest: Manifest, branched: bool) -> Origin:
-    old = load_config(manifest.config)
+def _refuse_vanished(run_dir: Place, store: Store) -> None:
+    """A folder with no checkpoint is new only if its record agrees."""
+    saved = None
+    for event in read_records(run_dir / EVENTS):
+        if event.get("event") == "checkpoint" or (event.get("event") == "start" and event.get("step")):
+            saved = event["step"]
+        elif event.get("event") == "start":
+            saved = None
+    root = store.root
+    dangling = isinstance(root, LocalPlace) and root.path.is_symlink() and not root.path.exists()
+    where = f"{root} is a link to a folder that is not there" if dangling else f"{root} has none"
+    if saved is not None:
+        raise CheckpointError(
+            f"the run in {run_dir} had a checkpoint of step {saved}, but {where}. Mount or restore its checkpoints; "
+            f"to start afresh, set another run.dir or delete {run_dir}"
+        )
+    if dangling:
+        raise CheckpointError(f"{where}; mount or make it, or remove the link")
+
+
+def _origin(job: Job, folder: Place, manifest: Manifest, since: list[Accepted], branched: bool) -> Origin:
+    """`since` are the changes that were accepted at the checkpoint's step or later."""
+    old, wanted = _stored(manifest.config), recipe(job.config, job.data.fingerprint)
     if not branched and job.config.run.branch_from not in (None, old.run.branch_from):
         raise CheckpointError(
             f"run.branch_from starts a new run, but {job.config.run.dir} has one; set another run.dir"
         )
-    found = changes(recipe(old, manifest.fingerprint), recipe(job.config, job.data.fingerprint))
+    had = recipe(old, manifest.fingerprint)
+    found, replay = changes(had, wanted), None
+    on_record = bool(since) and not changes(recipe(_stored(since[-1].config), since[-1].fingerprint), wanted)
+    _refuse_changes(job, folder, old, found, consent=branched or on_record or job.config.run.accept_changes)
+    if on_record and (later := [change.step for change in since if change.step > manifest.step]):
+        then = recipe(_stored(since[0].config) if since[0].step == manifest.step else old, {})
+        # The steps until then get the settings that they had. Other validation data changes nothing that is learned.
+        settings = {change.key: change.old for change in changes(then, recipe(job.config, {}))}
+        replay = Replay(later[0], settings)
+        found = [change for change in changes(had, then | job.data.fingerprint) if not change.key.startswith(PLACES)]
+    progress = Progress.from_json(manifest.progress)
+    if old.data.weights != job.during(replay).config.data.weights:
+        earlier = job.task.load(replace(job.config, data=replace(job.config.data, weights=old.data.weights)))
+        if isinstance(earlier.train, Stream):
+            taken = earlier.train.continuing(progress.blend_origin).taken(progress.samples)
+            progress = replace(progress, blend_origin=taken)
+    return Origin(folder, progress, found, branched, on_record, replay)
+
+
+def _stored(encoded: dict[str, Any]) -> Config:
+    """A model key that was added since has its style's default, as it has in the job."""
+    config = load_config(encoded)
+    return replace(config, model=fill_model(config))
+
+
+def _refuse_changes(job: Job, folder: Place, old: Config, found: list[Change], consent: bool) -> None:
     listing = "".join(f"\n  {change}" for change in found)
     if not all(change.acceptable for change in found):
         raise CheckpointError(
@@ -63,20 +121,11 @@ def _origin(job: Job, folder: Place, manifest: Manifest, branched: bool) -> Orig
             "Restore the old settings to continue it, or set another run.dir for a new run"
         )
     train = job.config.train
-    if (train.epochs or train.samples) and (old.train.global_batch, old.train.rampup) != (
-        train.global_batch,
-        train.rampup,
-    ):
+    same_batch = (old.train.global_batch, old.train.rampup) == (train.global_batch, train.rampup)
+    if (train.epochs or train.samples) and not same_batch:
         raise CheckpointError("the batch cannot change in a run measured in epochs or samples; set train.steps")
-    if found and not (branched or job.config.run.accept_changes):
+    if found and not consent:
         raise CheckpointError(
             f"{folder} was trained with other settings:{listing}\n"
             "Add run.accept_changes=true to continue with the new ones, or set another run.dir for a new run"
         )
-    progress = Progress.from_json(manifest.progress)
-    if old.data.weights != job.config.data.weights:
-        earlier = job.task.load(replace(job.config, data=replace(job.config.data, weights=old.data.weights)))
-        if isinstance(earlier.train, Stream):
-            taken = earlier.train.continuing(progress.blend_origin).taken(progress.samples)
-            progress = replace(progress, blend_origin=taken)
-    return Origin(folder, progress, found, branched)

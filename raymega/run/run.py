@@ -1,25 +1,27 @@
 """A run, as its driver sees it. The same object serves Ray and torchrun."""
 
-import contextlib
 import math
 import time
 import uuid
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from raymega.checkpoint.manifest import verify
 from raymega.checkpoint.store import Store, run_of
+from raymega.config.decode import encode
 from raymega.config.recipe import recipe
 from raymega.engine.job import Job
 from raymega.engine.messages import Busy, Ended, Event, File, Loaded, Message, Metrics, Part, Start
 from raymega.errors import DamagedCheckpoint, Interrupted, TrainingError
 from raymega.keys import derive
+from raymega.ownership.owner import Owner
+from raymega.patience import when_there_is_room
+from raymega.run.changes import Accepted, read_changes, write_changes
 from raymega.run.commits import Commits
-from raymega.run.folder import describe_run, read_info
-from raymega.run.kernels import last_kernels, masks_differ
-from raymega.run.lock import RunLock
+from raymega.run.folder import RunInfo, describe_run, read_info
+from raymega.run.kernels import kernels_of, masks_differ
 from raymega.run.record import METRICS, Recorder
 from raymega.run.resume import Origin, find_origin
-from raymega.storage import place
 from raymega.tracking.journal import read_records
 from raymega.tracking.mlflow import MlflowReporter, tracking_uri
 from raymega.tracking.pulse import PulseReporter
@@ -37,17 +39,26 @@ class Summary:
     tracking_uri: str | None
 
 
+@dataclass(frozen=True)
+class _Lost:
+    """The steps that a start discards."""
+
+    steps: int = 0
+    worker_seconds: float = 0
+    until: float | None = None
+
+
 class Run:
-    def __init__(self, job: Job, lock: RunLock) -> None:
-        self.job, self.dir = job, place(job.config.run.dir)
+    def __init__(self, job: Job, owner: Owner) -> None:
+        self.job, self.owner, self.dir = job, owner, owner.folder
         self.store, self._damaged = Store(self.dir), dict[int, str]()
         info = read_info(self.dir)
         self._origin: Origin = find_origin(job, self._damaged, info.rewind_before if info else None)
         self.recipe = recipe(job.config, job.data.fingerprint)
         resumed = self._origin.folder is not None and not self._origin.branched
         self.info = describe_run(self.dir, job, f"{derive(repr(self.recipe)):016x}", resumed)
-        self.recorder = Recorder(self.dir, lock.held)
-        self.commits = Commits(job, self.store, lock, self.recorder)
+        self.recorder = Recorder(self.dir, owner.contested)
+        self.commits = Commits(job, self.store, self.recorder)
         self.tracking_uri = tracking_uri(str(self.dir)) if job.config.run.mlflow else None
         self.mlflow: MlflowReporter | None = None
         self.pulse: PulseReporter | None = None
@@ -60,7 +71,6 @@ class Run:
         self._micro_batch_limit: int | None = None
         self._deadline = time.monotonic() + 60 * (job.config.run.stop_after_minutes or math.inf)
         self._announced: set[str] = set()
-        self._kernels: dict[str, str] | None = None  # of the last start
 
     def is_complete(self) -> bool:
         """Whether a sound checkpoint already reaches the last step, so that no worker need start."""
@@ -77,16 +87,26 @@ class Run:
 
     def next_start(self) -> Start:
         """Return where the next group of ranks begins. No earlier group may still be running."""
+        self.owner.claim.prove()  # or what is found may be another driver's
         self._origin = origin = find_origin(self.job, self._damaged, self.info.rewind_before)
-        with contextlib.suppress(OSError):  # a lost rank may still hold a file
+        try:
             self.store.discard_drafts()
+        except OSError:
+            # On a disk, a lost rank may still hold a file. In a bucket, a late manifest could commit what is left.
+            if not self.dir.local:
+                raise
         token = uuid.uuid4().hex[:8]
-        self.commits.begin(token, origin.progress.step)
-        checkpoint = None if origin.folder is None else str(origin.folder)
-        seconds_left = self._deadline - time.monotonic()
-        rollbacks = self.info.rollbacks
+        self.commits.begin(token, origin.progress.step, origin.replay)
         return Start(
-            token, origin.progress, checkpoint, origin.branched, rollbacks, self._micro_batch_limit, seconds_left
+            token,
+            origin.progress,
+            checkpoint=None if origin.folder is None else str(origin.folder),
+            save_first=origin.branched,
+            rollbacks=self.info.rollbacks,
+            micro_batch=self._micro_batch_limit,
+            seconds_left=self._deadline - time.monotonic(),
+            claim=self.owner.claim,
+            replay=origin.replay,
         )
 
     def shrink_micro_batch(self) -> bool:
@@ -98,14 +118,13 @@ class Run:
         return True
 
     def handle(self, message: Message) -> None:
+        self.owner.check()
         if isinstance(message, Metrics):
             self._metrics(message)
         elif isinstance(message, Part):
             self.commits.add(message)
         elif isinstance(message, File):
-            (self.dir / message.name).write(message.data)
-            if message.attach and self.mlflow is not None:
-                self.mlflow.attach_file((self.dir / message.name).name, message.data)
+            self._file(message)
         elif isinstance(message, Busy) and self.pulse is not None:
             self.pulse.busy(message.activity)
         elif isinstance(message, Event):
@@ -115,14 +134,14 @@ class Run:
 
     def ended(self, ended: Ended) -> bool:
         """Take the ranks' reason for stopping, and return whether the run is over."""
+        self.owner.check()
         if ended.reason == "damaged":
             self._damaged[ended.step] = ended.detail
         elif ended.reason == "rollback":
             first, last = ended.leave_out
-            self.info = replace(self.info, rollbacks=(*self.info.rollbacks, ended.leave_out), rewind_before=first)
-            self.info.write(self.dir)
+            self._keep(replace(self.info, rollbacks=(*self.info.rollbacks, ended.leave_out), rewind_before=first))
             self.disrupted("rollback", f"{ended.detail}; rolling back, to leave out steps {first} to {last}.")
-        elif ended.reason == "done" and self.commits.saved_step < ended.step:
+        elif ended.reason in ("done", "replayed") and self.commits.saved_step < ended.step:
             raise TrainingError(
                 f"the checkpoint of step {ended.step} could not be saved ({self.commits.last_error}). "
                 f"Once that is put right, the same command continues from step {self.commits.saved_step}"
@@ -140,7 +159,7 @@ class Run:
         return Interrupted(f"interrupted, {kept}", signal)
 
     def summary(self) -> Summary:
-        metrics = {key: value for record in self.recorder.history() for key, value in record.items()}
+        metrics = {key: value for record in self.recorder.recent() for key, value in record.items()}
         folder = self.store.folder(self.step)
         return Summary(str(self.dir), self.step, self.step >= self.job.steps, metrics, str(folder), self.tracking_uri)
 
@@ -151,19 +170,11 @@ class Run:
             self.recorder.warn("damaged", f"Passing over a damaged checkpoint: {self._damaged[damaged]}", step=damaged)
         self.store.retire_after(step, self._damaged, self.commits.token)
         self._damaged.clear()
-        history = self.recorder.history()
-        if origin.branched and origin.folder is not None:
-            trunk = run_of(origin.folder)
-            history = () if trunk is None else read_records(trunk / METRICS)
-        later = self.recorder.rewind(step, history)
-        lost = [] if origin.branched else [record for record in later if "loss" in record]
-        self._lost_steps += len(lost)
+        lost = self._rewind(origin)
+        self._lost_steps += lost.steps
+        self._note_changes(origin)
         if self.info.rewind_before is not None:
-            self.info = replace(self.info, rewind_before=None)
-            self.info.write(self.dir)
-        if changes := [str(change) for change in origin.changes if str(change) not in self._announced]:
-            self._announced.update(changes)
-            self.recorder.warn("change", f"From step {step + 1}: {'; '.join(changes)}", step=step, changes=changes)
+            self._keep(replace(self.info, rewind_before=None))
         self._warn_of_kernels(message, step)
         verb = "Branching" if origin.branched else "Resuming"
         how = "Starting" if origin.folder is None else f"{verb} from step {step} ({origin.folder})"
@@ -174,10 +185,10 @@ class Run:
             workers=message.workers,
             ranks=self.ranks,
             kernels=message.kernels,
-            lost_steps=len(lost),
-            lost_worker_seconds=sum(record["seconds"] * record["workers"] for record in lost),
-            lost_until=max((record["time"] for record in lost), default=None),
-            weights=self.job.config.data.weights,
+            lost_steps=lost.steps,
+            lost_worker_seconds=lost.worker_seconds,
+            lost_until=lost.until,
+            weights=self.commits.config.data.weights,
             blend_origin=origin.progress.blend_origin,
             fingerprint=self.job.data.fingerprint,
         )
@@ -185,8 +196,55 @@ class Run:
             self._returning = (self._workers, self._cause)
         self.step, self._workers, self._micro_batch = step, message.workers, message.micro_batch
 
+    def _rewind(self, origin: Origin) -> _Lost:
+        """Cut the metrics back to the checkpoint."""
+        step, lost = origin.progress.step, _Lost()
+        if origin.branched and origin.folder is not None:
+            trunk = run_of(origin.folder)
+
+            def inherit() -> None:
+                history = () if trunk is None else read_records(trunk / METRICS)
+                self.recorder.inherit(takewhile(lambda record: record["step"] <= step, history))
+
+            when_there_is_room(inherit, self.dir)
+            return lost
+        for record in self.recorder.history(after=step):
+            if "loss" in record:
+                seconds = record["seconds"] * record["workers"]
+                lost = _Lost(lost.steps + 1, lost.worker_seconds + seconds, record["time"])
+        self.recorder.rewind(step)
+        return lost
+
+    def _note_changes(self, origin: Origin) -> None:
+        step = origin.progress.step
+        if not origin.on_record and not origin.branched:
+            accepted = read_changes(self.dir)
+            kept = [change for change in accepted if change.step < step]
+            kept += [Accepted(step, encode(self.job.config), self.job.data.fingerprint)] if origin.changes else []
+            if kept != accepted:
+                when_there_is_room(lambda: write_changes(self.dir, kept), self.dir)
+        if changes := [str(change) for change in origin.changes if str(change) not in self._announced]:
+            self._announced.update(changes)
+            self.recorder.warn("change", f"From step {step + 1}: {'; '.join(changes)}", step=step, changes=changes)
+
+    def _keep(self, info: RunInfo) -> None:
+        when_there_is_room(lambda: info.write(self.dir), self.dir)
+        self.info = info
+
+    def _file(self, message: File) -> None:
+        file = self.dir / message.name
+        try:
+            file.write(message.data)
+        except OSError as error:
+            if not self.job.steps:  # an evaluation's files are its result
+                raise TrainingError(f"{file} could not be written ({error})") from None
+            self.recorder.warn("file", f"{file} could not be written ({error}).", step=self.step)
+        if message.attach and self.mlflow is not None:
+            self.mlflow.attach_file(file.name, message.data)
+
     def _warn_of_kernels(self, message: Loaded, step: int) -> None:
-        before = self._kernels or (last_kernels(self.recorder.events(), self.job.config) if step else None)
+        start = self.recorder.latest("start")
+        before = start and kernels_of(start, self.job.config)
         warnings = [warning for warning in message.warnings if warning not in self._announced]
         if step and before and masks_differ(before, message.kernels, self.job.model):
             warnings.append(
@@ -196,7 +254,6 @@ class Run:
         if warnings:
             self.recorder.warn("kernels", " ".join(warnings), step=step)
         self._announced.update(message.warnings)
-        self._kernels = message.kernels
 
     def _metrics(self, message: Metrics) -> None:
         record = message.record

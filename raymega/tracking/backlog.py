@@ -13,6 +13,8 @@ from raymega.tracking.reporter import Record
 BATCH_VALUES = 1000  # MLflow's limit for a request
 MAX_QUEUED_RECORDS = 20_000
 
+History = Callable[[int | None], Iterable[Record]]  # the lines after a step, or all of them
+
 
 class Value(NamedTuple):
     key: str
@@ -27,7 +29,7 @@ class Backlog:
     A store cannot replace a value, so each key has a mark, its highest step so far, and only later steps pass.
     """
 
-    def __init__(self, history: Callable[[], Iterable[Record]]) -> None:
+    def __init__(self, history: History) -> None:
         self._history = history
         self._lock = threading.Lock()
         self._queue: deque[Record] = deque()
@@ -76,19 +78,20 @@ class Backlog:
         self._batch = []
 
     def _unsent(self, marks: dict[str, int]) -> Iterator[Value]:
-        for record in self._records():
+        for record in self._records(marks):
             for value in _values(record):
                 if value.step > marks.get(value.key, -1):
                     marks[value.key] = value.step
                     yield value
 
-    def _records(self) -> Iterator[Record]:
+    def _records(self, marks: Mapping[str, int]) -> Iterator[Record]:
         while True:
             with self._lock:
                 behind, self._behind = self._behind, False
                 record = self._queue.popleft() if self._queue and not behind else None
             if behind:
-                yield from self._history()
+                # Values are sent in order, so the store has every step before that of its last loss.
+                yield from self._history(marks["loss"] - 1 if "loss" in marks else None)
             elif record is None:
                 return
             else:

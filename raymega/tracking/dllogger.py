@@ -1,12 +1,16 @@
 """A mirror of the record in the format of NVIDIA's dllogger."""
 
 import contextlib
+import json
+import math
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from datetime import datetime
+from itertools import chain
 from typing import Any
 
 from raymega.storage import Place
+from raymega.tracking.backlog import History
 from raymega.tracking.journal import Journal
 from raymega.tracking.reporter import Record, Status
 
@@ -14,30 +18,30 @@ PREFIX = b"DLLL "
 
 
 class DlloggerReporter:
-    """The file is written anew from `history` at each start, so it has every step once."""
+    """At each start the file is brought level with `history`, so it has every step once."""
 
     def __init__(
         self,
         file: Place,
         params: Mapping[str, Any],
         epoch_size: int,
-        history: Callable[[], Iterable[Record]],
+        history: History,
+        step: int,
         warn: Callable[[str], None],
-        owned: Callable[[], bool] = lambda: True,
     ) -> None:
         self._file, self._params, self._epoch_size = file, dict(params), epoch_size
         self._history, self._warn = history, warn
         self._journal: Journal | None = None
-        self._began = time.time()
-        self._reset()
+        self._began, self._samples, self._epoch = time.time(), 0, 0
+        self._last_at = self._began
         try:
             if _is_foreign(file):
                 warn(f"run.dllogger: {file} exists and is no dllogger file, so it is left alone; name another file.")
             else:
-                self._journal = Journal(file, owned, PREFIX)
+                self._journal = Journal(file, PREFIX, _step_of)
         except OSError as error:
             warn(f"run.dllogger: {file} cannot be written ({error}); training goes on without it.")
-        self._rewrite()
+        self._level(step)
 
     def metrics(self, record: Record) -> None:
         if self._journal:
@@ -45,57 +49,75 @@ class DlloggerReporter:
 
     def event(self, record: Record) -> None:
         if record["event"] == "start":  # the history has just been cut back to the checkpoint
-            self._rewrite()
+            self._level(record["step"])
 
     def close(self, status: Status) -> None:
         if self._journal is None:
             return
-        if status in ("finished", "stopped") and self._seconds:
-            summary = {
-                "e2e_train_time": self._last_at - self._began,
-                "training_sequences_per_second": self._samples / self._seconds,
-                "final_loss": self._loss,
-                "raw_train_time": self._seconds,
-            }
-            self._journal.append(self._line(time.time(), [], summary | self._scores))
-        self._journal.close()
+        try:
+            if status in ("finished", "stopped") and (summary := self._summary()):
+                self._journal.append(self._line(time.time(), [], summary))
+        finally:
+            self._journal.close()
 
-    def _reset(self) -> None:
-        self._samples, self._seconds, self._last_at, self._epoch = 0, 0.0, self._began, 0
-        self._loss: float | None = None
-        self._scores: dict[str, Any] = {}
-
-    def _rewrite(self) -> None:
-        if self._journal is None:
+    def _level(self, step: int) -> None:
+        """Keep what the file has up to `step`, if that is this run's, and add the rest from the history."""
+        if (journal := self._journal) is None:
             return
-        records = list(self._history())
-        if records:
-            self._began = min(self._began, records[0].get("time", self._began) - records[0].get("seconds", 0))
-        self._reset()
+        first = next(iter(self._history(None)), {})
+        self._began = first.get("time", self._began) - first.get("seconds", 0)
+        self._samples = self._epoch = 0
         head = self._line(self._began, "PARAMETER", {"Config": [self._params], "SEED": self._params.get("train.seed")})
         try:
-            self._journal.replace([head, *map(self._entry, records)])
+            journal.rewind(step)  # which drops a summary
+            kept = _step_of(next(journal.newest_first(), head)) - 1  # the last step may lack its evaluation
+            stored = next(journal.records(), head)
+            if kept < 2 or stored["data"] != json.loads(json.dumps(head["data"])):
+                journal.replace(chain([head], map(self._entry, self._history(None))))
+                return
+            self._began = float(stored["timestamp"])
+            journal.rewind(kept)
+            for record in self._history(int(kept) - 1):
+                entry = self._entry(record)  # that of step `kept` only sets the count of samples
+                if record["step"] > kept:
+                    journal.append(entry)
         except OSError as error:
-            journal, self._journal = self._journal, None
+            self._journal = None
             journal.close()
             self._warn(f"run.dllogger: {self._file} cannot be written ({error}); training goes on without it.")
+
+    def _summary(self) -> dict[str, Any]:
+        seconds, last_at, step, scores = 0.0, self._began, {}, {}
+        for record in self._history(None):
+            last_at = record.get("time", last_at)
+            if "loss" in record:
+                seconds, step = seconds + record["seconds"], dict(record)
+            else:
+                scores = _scores(record)
+        if not seconds:
+            return {}
+        return {
+            "e2e_train_time": last_at - self._began,
+            "training_sequences_per_second": step["samples"] / seconds,
+            "final_loss": step["loss"],
+            "raw_train_time": seconds,
+            **scores,
+        }
 
     def _entry(self, record: Record) -> Record:
         self._last_at = record.get("time", self._last_at)
         if "loss" in record:
             batch, seconds = record["samples"] - self._samples, record["seconds"]
             self._epoch, self._samples = self._samples // self._epoch_size, record["samples"]
-            self._seconds, self._loss = self._seconds + seconds, record["loss"]
             data = {
-                "average_loss": self._loss,
-                "step_loss": self._loss,
+                "average_loss": record["loss"],
+                "step_loss": record["loss"],
                 "learning_rate": record["lr"],
                 "average_training_time_step": seconds,
                 "average_perf_per_step": batch / seconds if seconds else None,
             }
         else:
-            scores = {key: value for key, value in record.items() if key not in ("step", "time")}
-            data = self._scores = {"F1" if key == "f1" else key: value for key, value in scores.items()}
+            data = _scores(record)
         return self._line(self._last_at, [self._epoch, record["step"]], data)
 
     def _line(self, at: float, step: str | list[int], data: Mapping[str, Any]) -> Record:
@@ -107,6 +129,15 @@ class DlloggerReporter:
             "step": step,
             "data": data,
         }
+
+
+def _step_of(line: Record) -> float:
+    """The parameters come before every step, and the summary after."""
+    return -1 if line["step"] == "PARAMETER" else line["step"][-1] if line["step"] else math.inf
+
+
+def _scores(record: Record) -> dict[str, Any]:
+    return {"F1" if key == "f1" else key: value for key, value in record.items() if key not in ("step", "time")}
 
 
 def _is_foreign(file: Place) -> bool:

@@ -1,4 +1,7 @@
-"""A JSON Lines file that survives crashes, on a disk or in object storage."""
+"""A JSON Lines file that survives crashes, on a disk or in object storage.
+
+Opening a journal on a disk, and cutting it back, cost the same however long it is.
+"""
 
 import contextlib
 import json
@@ -8,58 +11,85 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from operator import itemgetter
 from pathlib import Path
+from typing import IO
 
+from raymega.errors import LostFolder
 from raymega.patience import patiently
 from raymega.storage import LocalPlace, Place
 from raymega.tracking.reporter import Record
 
-_UPLOAD_SECONDS = 10.0
+UPLOAD_SECONDS = 10.0
 _CLOSE_SECONDS = 30.0
+_BLOCK_BYTES = 2**20
 
 
-def read_records(file: Place, prefix: bytes = b"") -> Iterator[Record]:
-    """Yield the lines that are whole. A crash can tear the last one."""
+def read_records(file: Place, prefix: bytes = b"", start: int = 0) -> Iterator[Record]:
+    """Yield the lines that are whole, from byte `start`. A crash can tear the last one."""
     with contextlib.suppress(FileNotFoundError), file.reader() as reader:
-        for line in reader if file.local else reader.read().splitlines(keepends=True):
-            with contextlib.suppress(ValueError):
-                if line.endswith(b"\n") and isinstance(record := json.loads(line.removeprefix(prefix)), dict):
-                    yield record
+        reader.seek(start)
+        rest = b""
+        while block := reader.read(8 * _BLOCK_BYTES if not file.local else _BLOCK_BYTES):
+            *lines, rest = (rest + block).split(b"\n")
+            yield from filter(None, (_parse(line, prefix) for line in lines))
 
 
 class Journal:
     """Objects cannot be appended to, so there the lines go to a temporary file that is uploaded now and then.
 
-    `owned` is asked before each upload, which would otherwise replace the file of a driver that has taken over.
-    Each line starts with `prefix`.
+    Each line starts with `prefix`. Where lines have steps, `step_of` gives them, and they never decrease.
     """
 
-    def __init__(self, file: Place, owned: Callable[[], bool] = lambda: True, prefix: bytes = b"") -> None:
-        self._owned, self._prefix = owned, prefix
-        self._file, self._lock, self._closed = file, threading.Lock(), threading.Event()
-        self._unwritten = b""
-        self._uploaded = True
+    def __init__(
+        self, file: Place, prefix: bytes = b"", step_of: Callable[[Record], float] = itemgetter("step")
+    ) -> None:
+        self._file, self._prefix, self._step_of = file, prefix, step_of
+        self._uploading, self._closed = threading.Lock(), threading.Event()
+        self._unwritten: list[Record] = []
+        self._uploaded = file.stat() is not None
         if isinstance(file, LocalPlace):
             self._local = file
         else:
             self._local = LocalPlace(Path(tempfile.mkdtemp(prefix="raymega-")) / file.name)
-        self.replace(read_records(file, prefix))
-        if not file.local:
+            patiently(self._download, file)
             threading.Thread(target=self._upload_now_and_then, name="raymega-journal", daemon=True).start()
+        self._local.append(b"")
+        self.size = next((end for end, _ in self._backwards()), 0)  # in bytes, without a torn line
+        self._torn = True  # whether the file may be longer than that
 
-    def records(self) -> Iterator[Record]:
-        return read_records(self._local, self._prefix)
+    def records(self, after: float | None = None) -> Iterator[Record]:
+        """Yield the lines, or only those whose step is later than `after`."""
+        return read_records(self._local, self._prefix, 0 if after is None else self._end_of(after))
+
+    def newest_first(self, containing: bytes = b"") -> Iterator[Record]:
+        return (record for _, record in self._backwards(containing))
 
     def append(self, record: Record) -> None:
         """A line that a full disk refuses is kept for the next call."""
-        self._unwritten += self._prefix + _line(record)
+        self._unwritten.append(record)
         with contextlib.suppress(OSError):
             self._write()
 
+    def rewind(self, step: float) -> None:
+        """Drop the lines after `step`. This needs no room on the disk."""
+        self._unwritten = [record for record in self._unwritten if self._step_of(record) <= step]
+        if (end := self._end_of(step)) < self.size:
+            with self._uploading:
+                self._local.truncate(end)
+                self.size, self._uploaded = end, False
+
     def replace(self, records: Iterable[Record]) -> None:
-        self._write()
-        self._local.write(b"".join(self._prefix + _line(record) for record in records))
-        self._uploaded = False
+        with tempfile.TemporaryFile() as draft:
+            draft.writelines(map(self._line, records))
+            size = draft.tell()
+            self._local.write_from(draft)
+        self.size, self._unwritten, self._uploaded = size, [], False
+
+    def detach(self) -> None:
+        """Go on in a copy, which a frozen process that has the file open cannot reach."""
+        with self._local.reader() as file:
+            self._local.write_from(file)
 
     def sync(self) -> None:
         """Make every line durable, or raise `OSError`."""
@@ -72,37 +102,77 @@ class Journal:
 
     def close(self) -> None:
         self._closed.set()
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, LostFolder):
             patiently(self.sync, self._file, at_most=_CLOSE_SECONDS)
         if not self._file.local:
             shutil.rmtree(self._local.path.parent, ignore_errors=True)
 
+    def _line(self, record: Record) -> bytes:
+        return self._prefix + json.dumps(record, allow_nan=False).encode() + b"\n"
+
     def _write(self) -> None:
-        if self._unwritten:
-            with self._local.path.open("ab", buffering=0) as file:
-                while self._unwritten:
-                    self._unwritten = self._unwritten[file.write(self._unwritten) :]
-            self._uploaded = False
+        if self._torn:
+            self._local.truncate(self.size)
+        self._torn = True  # until all of it is there
+        if data := b"".join(map(self._line, self._unwritten)):
+            self._local.append(data)
+            self.size, self._unwritten, self._uploaded = self.size + len(data), [], False
+        self._torn = False
+
+    def _end_of(self, step: float) -> int:
+        return next((end for end, record in self._backwards() if self._step_of(record) <= step), 0)
+
+    def _backwards(self, containing: bytes = b"") -> Iterator[tuple[int, Record]]:
+        """Yield each whole line that contains those bytes, with where it ends."""
+        with self._local.reader() as file:
+            for end, block in _blocks_backwards(file):
+                for line in reversed(block.split(b"\n")[:-1]) if containing in block else ():
+                    if containing in line and (record := _parse(line, self._prefix)):
+                        yield end, record
+                    end -= len(line) + 1
+
+    def _download(self) -> None:
+        with self._local.writer() as copy, contextlib.suppress(FileNotFoundError), self._file.reader() as stored:
+            shutil.copyfileobj(stored, copy, 8 * _BLOCK_BYTES)
 
     def _upload(self) -> None:
-        with self._lock:
-            if self._uploaded or not self._owned():
+        with self._uploading, tempfile.TemporaryFile() as snapshot:
+            if self._uploaded:
                 return
             self._uploaded = True  # first: a line that arrives during the upload resets it
             try:
-                self._file.write(self._local.read())
-            except OSError:
+                with self._local.reader() as file:
+                    shutil.copyfileobj(file, snapshot)
+                self._file.write_from(snapshot)
+            except BaseException:
                 self._uploaded = False
                 raise
 
     def _upload_now_and_then(self) -> None:
-        pause = _UPLOAD_SECONDS
+        pause = UPLOAD_SECONDS
         while not self._closed.wait(pause):
             began = time.monotonic()
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, LostFolder):
                 patiently(self._upload, self._file, at_most=0)
-            pause = max(_UPLOAD_SECONDS, 20 * (time.monotonic() - began))
+            pause = max(UPLOAD_SECONDS, 20 * (time.monotonic() - began))
 
 
-def _line(record: Record) -> bytes:
-    return json.dumps(record, allow_nan=False).encode() + b"\n"
+def _blocks_backwards(file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
+    """Yield runs of whole lines, the last first, each with where it ends."""
+    position, rest = file.seek(0, os.SEEK_END), b""
+    while position:
+        size = min(position, _BLOCK_BYTES)
+        position = file.seek(position - size)
+        data = file.read(size) + rest
+        first = data.find(b"\n") + 1 if position else 0
+        last = data.rfind(b"\n") + 1
+        yield position + last, data[first:last]
+        rest = data[:first]
+
+
+def _parse(line: bytes, prefix: bytes) -> Record | None:
+    try:
+        record = json.loads(line.removeprefix(prefix))
+    except ValueError:
+        return None
+    return record if isinstance(record, dict) else None

@@ -4,13 +4,13 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from raymega.tracking.backlog import BATCH_VALUES, Backlog
+from raymega.tracking.backlog import BATCH_VALUES, Backlog, History
 from raymega.tracking.mlflow_run import SQLITE, MlflowRun
 from raymega.tracking.reporter import Record, Status
 
@@ -64,7 +64,7 @@ class MlflowReporter:
         identity: str,
         params: Mapping[str, Any],
         tags: Mapping[str, str],
-        history: Callable[[], Iterable[Record]],
+        history: History,
         warn: Callable[[str], None],
         parent: str | None = None,
     ) -> None:
@@ -98,6 +98,11 @@ class MlflowReporter:
     def show_progress(self, text: str) -> None:
         """Set the tag that says how the run stands. While it runs, that is sent now and then."""
         self._progress = text
+
+    def abandon(self) -> None:
+        """Send nothing more, not even a status: the MLflow run is now another driver's."""
+        self._abandoned = True
+        self._closing.set()
 
     def close(self, status: Status) -> None:
         """Set the final status and send what is left, waiting no longer than `CLOSE_SECONDS`."""

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field, replace
 
+from raymega.errors import LostFolder
 from raymega.patience import patiently
 from raymega.storage import Place
 from raymega.tracking.pace import Pace
@@ -53,17 +54,16 @@ def read_pulse(run_dir: Place) -> Pulse | None:
 
 
 class PulseReporter:
-    """`owned` is asked before each write, and `on_beat` is given what was written."""
+    """`on_beat` is given what was written."""
 
     def __init__(
         self,
         run_dir: Place,
         pulse: Pulse,
         history: Iterable[Record],
-        owned: Callable[[], bool],
         on_beat: Callable[[Pulse], None],
     ) -> None:
-        self._file, self._pulse, self._owned, self._on_beat = run_dir / FILE, pulse, owned, on_beat
+        self._file, self._pulse, self._on_beat = run_dir / FILE, pulse, on_beat
         self._pace, self._lock, self._closed = Pace(), threading.Lock(), threading.Event()
         for record in history:
             self.metrics(record)
@@ -116,11 +116,6 @@ class PulseReporter:
         with self._lock:
             rate, seconds = self._pace.rates() or (None, None)
             pulse = replace(self._pulse, time=time.time(), tokens_per_second=rate, step_seconds=seconds)
-
-        def write() -> None:
-            if self._owned():
-                write_versioned(self._file, VERSION, asdict(pulse))
-
-        with contextlib.suppress(OSError):
-            patiently(write, self._file, at_most=patience)
+        with contextlib.suppress(OSError, LostFolder):
+            patiently(lambda: write_versioned(self._file, VERSION, asdict(pulse)), self._file, at_most=patience)
         self._on_beat(pulse)

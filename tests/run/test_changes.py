@@ -9,6 +9,7 @@ from raymega.checkpoint.manifest import read_manifest
 from raymega.engine.progress import Progress
 from raymega.errors import CheckpointError
 from raymega.storage import place
+from tests.faulty import Faulty
 from tests.ranks import train_on_ranks
 from tests.tiny import column, events, tiny_config, tiny_job, write_corpus
 
@@ -70,6 +71,30 @@ def test_a_new_blend_carries_each_source_on_with_no_repeat_or_gap(corpus, tmp_pa
     job = tiny_job(corpus, "gpt", **settings([0, 1]))
     continued, alone = job.training_data(progress).samples(range(16, 32)), job.data.train.samples(range(4, 20))
     assert [sample.ids.tolist() for sample in continued] == [sample.ids.tolist() for sample in alone]
+
+
+def test_a_rollback_replays_accepted_changes_at_their_steps(corpus, tmp_path):
+    common = {"data__paths": [str(corpus / "documents")] * 2, "data__weights": [3, 1], "run__checkpoint_every": 5}
+    common |= {"train__guard": {"spike": "rollback", "spike_window": 5, "rollback_steps": 9}, "run__keep_last": None}
+    first = {"data__weights": [1, 2], "optim__lr": 1e-3}
+    second = first | {"model__dropout": 0.2, "train__steps": 22}
+
+    def train(name, task, size, **settings):
+        for stop, changes in [(10, {}), (12, first), (13, second)]:
+            changes = changes | {"run__stop_at_step": stop, "run__accept_changes": True}
+            train_on_ranks(1, tiny_config(corpus, "gpt", tmp_path / name, **common | settings | changes), task=task)
+        # This command has no consent, and needs none.
+        train_on_ranks(size, tiny_config(corpus, "gpt", tmp_path / name, **common | settings | second), task=task)
+        return tmp_path / name
+
+    run = train("run", Faulty("spike", (18,)), 2)
+    clean = train("clean", Faulty("spike", ()), 1, train__skip_steps=list(range(9, 19)))
+    assert [event["step"] for event in events(run, "start")] == [0, 10, 12, 13, 5, 10, 12]
+    assert [event["weights"] for event in events(run, "start")][4:] == [[3, 1], [1, 2], [1, 2]]
+    assert column(run, "lr") == column(clean, "lr")
+    ours, theirs = column(run), column(clean)
+    del ours[17], theirs[17]  # the spike
+    assert len(ours) == 21 and ours == pytest.approx(theirs, abs=1e-9)
 
 
 def test_a_branch_starts_from_any_checkpoint_and_then_needs_it_no_more(config, tmp_path):

@@ -3,8 +3,6 @@
 import os
 import pickle
 import shutil
-import threading
-import uuid
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -13,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 import raymega
-from raymega import patience, storage
+from raymega import patience
 from raymega.checkpoint.store import Store
 from raymega.data.batch import Share
 from raymega.data.indexed import Shard
@@ -21,44 +19,13 @@ from raymega.data.tokenizer import load_tokenizer, recorded_tokenizer
 from raymega.engine.builder import BatchBuilder
 from raymega.engine.feed import BatchRequest
 from raymega.engine.progress import Progress
-from raymega.errors import CheckpointError, ConfigError, DataError, StorageDown, TrainingError
+from raymega.errors import ConfigError, DataError, StorageDown
 from raymega.orchestration.train import train
-from raymega.run import lock
 from raymega.storage import place
-from raymega.tracking.journal import Journal, read_records
-from tests.bucket import CREDENTIALS, DOWN, Server
+from raymega.tracking.journal import read_records
+from tests.bucket import DOWN
 from tests.ranks import in_another_process, on_ranks
 from tests.tiny import column, tiny_config, tiny_job
-
-
-@pytest.fixture(scope="module")
-def running():
-    with pytest.MonkeyPatch.context() as patch:
-        for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL_S3"):
-            patch.delenv(name, raising=False)
-        for name, value in CREDENTIALS.items():
-            patch.setenv(name, value)
-        server = Server()
-        patch.setenv("AWS_ENDPOINT_URL", server.url)
-        yield server
-        server.stop()
-        storage._connect.cache_clear()
-
-
-@pytest.fixture
-def server(running, tmp_path, monkeypatch):
-    monkeypatch.setenv("RAYMEGA_CACHE", str(tmp_path / "cache"))
-    running.fault = lambda method, path: None
-    return running
-
-
-@pytest.fixture
-def bucket(server, corpus):
-    server.client.create_bucket(Bucket=(name := uuid.uuid4().hex))
-    for file in filter(os.path.isfile, corpus.rglob("*")):
-        server.client.put_object(Bucket=name, Key=str(file.relative_to(corpus)), Body=file.read_bytes())
-    server.requests.clear()
-    return place(f"s3://{name}")
 
 
 def train_with(environment, config):
@@ -160,28 +127,6 @@ def test_the_wait_has_an_end(bucket, server, monkeypatch):
     monkeypatch.setenv("RAYMEGA_STORAGE_WAIT_SECONDS", "0.1")
     with pytest.raises(StorageDown, match=f"{bucket}/sentences.bin has not answered"):
         Shard(str(bucket / "sentences"))
-
-
-def test_a_live_driver_refuses_a_second(bucket, monkeypatch):
-    monkeypatch.setattr(lock, "RENEW_SECONDS", 0.1)
-    first = lock.RunLock(bucket)
-    with pytest.raises(CheckpointError, match=f"in use by another driver .process {os.getpid()}"):
-        lock.RunLock(bucket)
-    first.release()
-
-
-def test_a_silent_driver_is_replaced_and_can_then_change_nothing(bucket, monkeypatch):
-    monkeypatch.setattr(lock, "RENEW_SECONDS", threading.TIMEOUT_MAX)
-    monkeypatch.setattr(lock, "EXPIRY_SECONDS", 0.4)
-    silent = lock.RunLock(bucket)
-    journal = Journal(bucket / "log", silent.held)
-    lock.RunLock(bucket).release()
-    journal.append({"step": 1})
-    journal.close()
-    assert (bucket / "log").stat() is None
-    with pytest.raises(TrainingError, match="taken over"):
-        silent.check()
-    silent.release()
 
 
 def test_a_node_downloads_once_and_then_needs_no_store(corpus, bucket, server):

@@ -17,7 +17,7 @@ def drain(backlog):
 
 
 def test_a_replay_replaces_only_what_has_not_left():
-    backlog = Backlog(list)
+    backlog = Backlog(lambda after: [])
     for record in lines([1, 2]):
         backlog.add(record)
     in_flight = list(backlog.batch())
@@ -32,7 +32,7 @@ def test_a_replay_replaces_only_what_has_not_left():
 def test_a_queue_that_overflows_is_read_back_from_the_history(monkeypatch):
     monkeypatch.setattr(module, "MAX_QUEUED_RECORDS", 7)
     history = []
-    backlog = Backlog(lambda: history)
+    backlog = Backlog(lambda after: history)
     assert drain(backlog) == []
     for record in lines(range(1, 2501)):
         history.append(record)
@@ -43,7 +43,7 @@ def test_a_queue_that_overflows_is_read_back_from_the_history(monkeypatch):
 def test_a_history_that_fails_half_way_loses_nothing():
     failures = [OSError("stale file handle")]
 
-    def history():
+    def history(after):
         yield from lines([1, 2, 3])
         if failures:
             raise failures.pop()

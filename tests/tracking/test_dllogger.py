@@ -22,7 +22,7 @@ def test_every_step_comes_once_across_restarts(corpus, tmp_path):
         for number in (1, 2, 3):
             step(run, number)
     with open_run(job, quiet=True) as run:
-        run.recorder.rewind(2, run.recorder.history())
+        run.recorder.rewind(2)
         run.recorder.event("start", "Resuming.", step=2, workers=1)
         step(run, 3, None)
         step(run, 4, 0.25)

@@ -47,7 +47,7 @@ class Job:
             identity=self.identity,
             params={"optim.lr": lr, "data.paths": ("é",)} | {f"key{i}": i for i in range(120)},
             tags={"owner": "me"},
-            history=lambda: list(self.lines),
+            history=lambda after: list(self.lines),
             warn=self.warnings.append,
         )
         self.workers = workers
@@ -196,7 +196,7 @@ import os, sys
 from raymega.tracking.mlflow import MlflowReporter, tracking_uri
 reporter = MlflowReporter(
     uri=tracking_uri("runs/a"), experiment="tests", name="a", identity=sys.argv[1], params={}, tags={},
-    history=lambda: [{"step": 1, "loss": 1.0}], warn=print,
+    history=lambda after: [{"step": 1, "loss": 1.0}], warn=print,
 )
 reporter.close("finished")
 from mlflow.telemetry import get_telemetry_client

@@ -1,0 +1,34 @@
+"""home.json: where a run's folder was when it last ran, which tells that it has been moved or copied."""
+
+from dataclasses import asdict, dataclass
+
+from raymega.storage import LocalPlace, Place
+from raymega.versioned import read_versioned, write_versioned
+
+FILE, VERSION = "home.json", 1
+
+
+@dataclass(frozen=True)
+class Home:
+    dir: str  # without an address's options
+    inode: int | None  # a folder keeps it when it is renamed, or is mounted elsewhere
+
+    @classmethod
+    def of(cls, run_dir: Place) -> "Home":
+        if isinstance(run_dir, LocalPlace):
+            return cls(str(run_dir), run_dir.path.stat().st_ino)
+        return cls(str(run_dir).partition("?")[0], None)
+
+    def is_same_folder(self, other: "Home") -> bool:
+        return self.dir == other.dir or (self.inode is not None and self.inode == other.inode)
+
+    def write(self, run_dir: Place) -> None:
+        write_versioned(run_dir / FILE, VERSION, asdict(self))
+
+
+def read_home(run_dir: Place) -> Home | None:
+    """Return None for a folder that is older than this file."""
+    try:
+        return read_versioned(run_dir / FILE, VERSION, lambda data: Home(**data), "delete it")
+    except FileNotFoundError:
+        return None

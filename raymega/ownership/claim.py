@@ -1,0 +1,123 @@
+"""Places that prove a driver's ownership before every change, so that one that has lost its folder changes nothing.
+
+A proof alone is not enough, because a process can freeze just after it. So the storage itself refuses a stale change:
+
+- On a disk, the owner has a folder `.owner/TOKEN`, its gate, and names every file by a path through it. Once a
+  successor has removed the gate, or the run's folder has gone, those paths lead nowhere.
+- In a bucket, the owner notes an object's tag, then proves that the lease is its own, and then changes the object on
+  condition that the tag still holds. A late change can therefore never undo a successor's.
+"""
+
+import contextlib
+import json
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from raymega.errors import LostFolder
+from raymega.ownership.conditional import Bucket, Conflict, bucket_of
+from raymega.patience import Outage, patiently
+from raymega.storage import LocalPlace, ObjectPlace, Place
+
+GATES, LEASE = ".owner", ".lease"
+_TRIES = 5
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A driver's right to a folder, which it lends to its ranks."""
+
+    root: Place
+    token: str
+
+    @property
+    def folder(self) -> Place:
+        return self.guard(self.root)
+
+    def guard(self, place: Place) -> Place:
+        """Return the same place, to be changed only while the claim holds. It may lie outside the folder."""
+        if isinstance(place, LocalPlace):
+            return _OwnedPath(place.path, self)
+        assert isinstance(place, ObjectPlace)
+        return _OwnedObject(place.scheme, place.bucket, place.key, place.query, self)
+
+    def prove(self) -> None:
+        """Raise `LostFolder` unless the claim holds."""
+        if isinstance(self.root, LocalPlace):
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                return os.close(os.open(self.root.path / GATES / self.token, os.O_RDONLY))  # NFS caches a mere stat
+        elif read_lease(self.root).get("token") == self.token:
+            return None
+        raise LostFolder(
+            f"{self.root} was moved or deleted, or another driver has taken it over, so this one stops and changes "
+            "nothing more"
+        )
+
+
+def read_lease(root: Place) -> dict[str, Any]:
+    try:
+        return dict(json.loads((root / LEASE).read()))
+    except (FileNotFoundError, ValueError, TypeError):
+        return {}
+
+
+@dataclass(frozen=True)
+class _OwnedPath(LocalPlace):
+    claim: Claim
+
+    @contextlib.contextmanager
+    def _changing(self, create: bool = False) -> Iterator[Path]:
+        self.claim.prove()
+        root = self.claim.root
+        if not (isinstance(root, LocalPlace) and self.path.is_relative_to(root.path)):
+            with super()._changing(create) as path:
+                yield path
+            return
+        gate, relative = root.path / GATES / self.claim.token / "../..", self.path.relative_to(root.path)
+        try:
+            if create and not self.path.parent.is_dir():
+                for folder in reversed(relative.parents[:-1]):  # one at a time, so as never to make the gate again
+                    (gate / folder).mkdir(exist_ok=True)
+            yield gate / relative
+        except OSError as error:
+            self.claim.prove()
+            error.filename, error.filename2 = str(self.path), None
+            raise
+
+
+@dataclass(frozen=True)
+class _OwnedObject(ObjectPlace):
+    claim: Claim
+
+    def writer(self) -> contextlib.AbstractContextManager[IO[bytes]]:
+        """A stream takes no condition, so this is only for a name that no other driver uses."""
+        self.claim.prove()
+        return super().writer()
+
+    def _replace(self, source: IO[bytes]) -> None:
+        def put(bucket: Bucket) -> None:
+            tag = bucket.tag(self.key)
+            self.claim.prove()
+            source.seek(0)
+            bucket.put(self.key, source, tag)
+
+        self._until_unchanged(put)
+
+    def _delete(self) -> None:
+        def delete(bucket: Bucket) -> None:
+            for key in (self.key, f"{self.key}/"):  # a folder is at most a marker, and what it holds stays
+                if (tag := bucket.tag(key)) is not None:
+                    self.claim.prove()
+                    return bucket.delete(key, tag)
+            return None
+
+        self._until_unchanged(delete)
+
+    def _until_unchanged(self, change: Callable[[Bucket], None]) -> None:
+        """A conflict is with a successor, which the next proof shows, or with the last change of a predecessor."""
+        for _ in range(_TRIES):
+            with contextlib.suppress(Conflict):
+                return patiently(lambda: change(bucket_of(self)), self)
+        raise Outage(f"{self} keeps being changed by something else")

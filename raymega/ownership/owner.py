@@ -1,0 +1,172 @@
+"""Taking a folder, keeping it, and giving it up. A dead driver blocks nobody."""
+
+import contextlib
+import errno
+import fcntl
+import io
+import json
+import os
+import socket
+import threading
+import time
+import uuid
+from pathlib import Path
+from typing import IO, Any
+
+from raymega.errors import CheckpointError, LostFolder
+from raymega.ownership.claim import GATES, LEASE, Claim, read_lease
+from raymega.ownership.conditional import Conflict, bucket_of
+from raymega.patience import patiently
+from raymega.storage import LocalPlace, ObjectPlace, Place
+
+RENEW_SECONDS = 3.0
+EXPIRY_SECONDS = 15.0
+SETTLE_SECONDS = 0.5  # in a store that ignores conditions, the later of two drivers that write at once wins
+_BOOT = Path("/proc/sys/kernel/random/boot_id")
+
+
+class Owner:
+    """Holds a lease, which it renews. Every change to the folder goes through `folder`.
+
+    On a disk it also holds the kernel's lock, which ends with the process. That shows at once whether an earlier
+    driver on the same machine is alive. It shows nothing about another machine: NFS may lock on each alone.
+    """
+
+    def __init__(self, root: Place) -> None:
+        self.claim = Claim(root, uuid.uuid4().hex)
+        self.folder = self.claim.folder
+        self.contested = False  # whether the driver before may still be alive
+        self._holder = {"version": 1, "host": socket.gethostname(), "pid": os.getpid(), "token": self.claim.token}
+        self._holder["boot"] = _BOOT.read_text().strip() if _BOOT.exists() else ""
+        self._lost: LostFolder | None = None
+        self._released = threading.Event()
+        self._lock: IO[str] | None = None
+        self._renewer = threading.Thread(target=self._renew, name="raymega-lease", daemon=True)
+        try:
+            if isinstance(root, LocalPlace):
+                self._take_disk(root.path)
+            else:
+                assert isinstance(root, ObjectPlace)
+                self._take_bucket(root / LEASE)
+        except BaseException as error:
+            self._let_go()
+            if isinstance(error, LostFolder):
+                raise self._refusal(read_lease(root)) from None
+            raise
+        self._renewer.start()
+
+    def check(self) -> None:
+        """Raise `LostFolder` if a renewal has found the folder lost. This asks the storage nothing."""
+        if self._lost is not None:
+            raise self._lost
+
+    def release(self) -> None:
+        self._released.set()
+        self._renewer.join(RENEW_SECONDS)
+        self._write_lease(released=True)
+        self._let_go()
+
+    def _take_disk(self, root: Path) -> None:
+        root.mkdir(parents=True, exist_ok=True)
+        self._lock = self._lock_file(root / ".lock")
+        gates, lease = _names(root / GATES), read_lease(self.claim.root)
+        known = lease.get("token") in gates
+        dead = known and self._lock is not None and all(lease.get(key) == self._holder[key] for key in ("host", "boot"))
+        if gates and not known:  # its lease is about to be written
+            lease = lease | {"released": False, "time": time.time()}
+        if not dead and (gates or "boot" not in lease):  # the drivers of version 1 had a lease, but no gate
+            self._outlast(lease)
+        self.contested = bool(gates) and not dead
+        for name in gates:
+            with contextlib.suppress(FileNotFoundError):
+                (root / GATES / name).rmdir()
+        # A folder can replace only an empty one, so of two drivers that get here at once, one fails.
+        draft = root / f"{GATES}-{self.claim.token}"
+        (draft / self.claim.token).mkdir(parents=True)
+        try:
+            draft.rename(root / GATES)
+        except OSError as error:
+            (draft / self.claim.token).rmdir()
+            draft.rmdir()
+            if error.errno in (errno.ENOTEMPTY, errno.EEXIST):
+                raise self._refusal(read_lease(self.claim.root)) from None
+            raise
+        (self.folder / LEASE).write(self._lease(released=False))
+
+    def _lock_file(self, path: Path) -> IO[str] | None:
+        file = path.open("a+")
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            file.close()
+            if error.errno in (errno.EAGAIN, errno.EACCES):
+                raise self._refusal(read_lease(self.claim.root)) from None
+            return None  # a file system that has no locks
+        return file
+
+    def _take_bucket(self, lease: ObjectPlace) -> None:
+        bucket, root = bucket_of(lease), self.claim.root
+        last = self._outlast(read_lease(root))
+
+        def take() -> None:
+            tag = bucket.tag(lease.key)
+            if read_lease(root) == last:
+                with contextlib.suppress(Conflict):
+                    bucket.put(lease.key, io.BytesIO(self._lease(released=False)), tag)
+
+        for _ in range(2):  # a store that has no conditions refuses the first
+            patiently(take, lease)
+        time.sleep(SETTLE_SECONDS)
+        self.claim.prove()
+
+    def _outlast(self, lease: dict[str, Any]) -> dict[str, Any]:
+        """Watch a lease until it is given up or has expired, and return it. One that is renewed refuses this driver."""
+        deadline, watched = time.monotonic() + EXPIRY_SECONDS, lease
+        first = last = read_lease(self.claim.root)
+        while _may_be_live(watched) and time.monotonic() < deadline:
+            time.sleep(0.5)
+            if (last := read_lease(self.claim.root)) != first:
+                if _may_be_live(last):
+                    raise self._refusal(last)
+                break
+        return last
+
+    def _renew(self) -> None:
+        while self._lost is None and not self._released.wait(RENEW_SECONDS):
+            self._write_lease(released=False)
+
+    def _write_lease(self, released: bool) -> None:
+        try:
+            with contextlib.suppress(OSError):
+                patiently(lambda: (self.folder / LEASE).write(self._lease(released)), LEASE, at_most=0)
+        except LostFolder as error:
+            self._lost = error
+
+    def _let_go(self) -> None:
+        if isinstance(root := self.claim.root, LocalPlace):
+            with contextlib.suppress(OSError):
+                (root.path / GATES / self.claim.token).rmdir()
+                (root.path / GATES).rmdir()
+        if self._lock is not None:
+            self._lock.close()
+
+    def _lease(self, released: bool) -> bytes:
+        return json.dumps(self._holder | {"time": time.time(), "released": released}).encode()
+
+    def _refusal(self, holder: dict[str, Any]) -> CheckpointError:
+        who = f" (process {holder['pid']} on {holder['host']})" if "pid" in holder and not holder["released"] else ""
+        return CheckpointError(
+            f"{self.claim.root} is in use by another driver{who}; stop that one, or set another run.dir"
+        )
+
+
+def _may_be_live(lease: dict[str, Any]) -> bool:
+    """Clocks differ between hosts, so only a lease long out of date is taken without watching it."""
+    return not lease.get("released") and time.time() - lease.get("time", 0) < 20 * EXPIRY_SECONDS
+
+
+def _names(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except FileNotFoundError:
+        return []

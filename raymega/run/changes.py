@@ -1,0 +1,33 @@
+"""changes.json: the accepted changes of a run's recipe, each with its step, so that a rollback can replay them."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from raymega.storage import Place
+from raymega.versioned import read_versioned, write_versioned
+
+FILE, VERSION = "changes.json", 1
+
+
+@dataclass(frozen=True)
+class Accepted:
+    step: int  # the last that was trained without it
+    config: dict[str, Any]
+    fingerprint: dict[str, str]
+
+
+def read_changes(run_dir: Place) -> list[Accepted]:
+    """Return them in the order of their steps."""
+
+    def build(data: dict[str, Any]) -> list[Accepted]:
+        return [Accepted(**change) for change in data["changes"]]
+
+    try:
+        return read_versioned(run_dir / FILE, VERSION, build, "restore it, or delete it to forget those steps")
+    except FileNotFoundError:
+        return []
+
+
+def write_changes(run_dir: Place, changes: Sequence[Accepted]) -> None:
+    write_versioned(run_dir / FILE, VERSION, {"changes": [asdict(change) for change in changes]})

@@ -1,0 +1,33 @@
+"""Playing the ranks' part for a driver, with no model."""
+
+import zlib
+
+from raymega.checkpoint.manifest import Stored, StoredTensor
+from raymega.checkpoint.store import Store
+from raymega.engine.messages import Loaded, Metrics, Part
+from raymega.engine.progress import Progress
+
+LOADED = Loaded(1, 1, "a stand-in", {"attention": "blockwise", "dropout": "stream"}, ())
+
+
+def line(step):
+    record = {"step": step, "loss": 1.0, "lr": 0.1, "grad_norm": 1.0, "tokens": 9, "seconds": 0.5, "workers": 1}
+    return record | {"time": 1e9 + step, "samples": 8 * step, "data_seconds": 0.0}
+
+
+def write_part(run, start, step, whole=1):
+    """Write the one rank's file, and return its message. It holds the first of a tensor's `whole` values."""
+    file = Store(run.dir).rank_file(step, start.token, 0)
+    file.write(data := bytes(8))
+    tensors = {"w": StoredTensor([whole], "F64", [Stored([0], [1], file.name, 0, 8, zlib.crc32(data))])}
+    return Part(Progress(step), 0, 1, file.name, 8, tensors, 0, 0)
+
+
+def train_to(run, last):
+    """Start ranks, which train to that step and save it."""
+    start = run.next_start()
+    run.handle(LOADED)
+    for step in range(start.progress.step + 1, last + 1):
+        run.handle(Metrics(line(step)))
+    run.handle(write_part(run, start, last))
+    return start
