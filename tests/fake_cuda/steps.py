@@ -40,7 +40,11 @@ def play(corpus, settings, world_size=1, rank=0, planted=False):
             stack.callback(dist.destroy_process_group)
         if planted:
             stack.enter_context(mock.patch.object(engine_module, "to_inputs", _with_cpu_positions))
-        mesh = Mesh.build(CUDA, job.config.layout)
+        # A mesh keeps its ranks in real tensors, so of its own only the one that connects a group can be fake.
+        with fake_cuda.tensors():
+            greeting = torch.zeros(1, device=CUDA)
+        with mock.patch.object(torch, "zeros", return_value=greeting):
+            mesh = Mesh.build(CUDA, job.config.layout)
         stack.enter_context(fake_cuda.tensors())
         engine = Engine(job, mesh)
         batches = engine.share.load(job.data.train, range(job.config.train.global_batch))
