@@ -13,13 +13,13 @@ import os
 import sys
 import tempfile
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
 import torch
 from children import REPOSITORY, exit_on_sigterm
-from gpu_report import NAMES, Report
+from gpu_report import NAMES, UNDROPPED, Report
 from gpu_tests import collect_tests, unfinished_tests
 from trainers import Trainer, TrainerError, take_turns
 from turns import Spec
@@ -33,8 +33,6 @@ class Case:
     workload: str
     # The trainers of one group are on the GPU together, and take turns.
     groups: tuple[tuple[str, ...], ...] = (("raymega", "tuned"),)
-    overrides: dict = field(default_factory=dict)
-    gpu_overrides: dict = field(default_factory=dict)  # which a rehearsal leaves out
 
 
 # The most valuable first, since the budget may end early.
@@ -43,13 +41,7 @@ CASES = {
     "gpt-1.3b": Case("gpt-1.3b", groups=(("raymega",), ("tuned",))),  # either takes over half of 80 GB
     "bert-large-128": Case("bert-large-128"),
     "ul2-base": Case("ul2-base"),
-    # Beside bert-large-512, this gives the cost of keyed dropout.
-    "bert-large-512-no-attention-dropout": Case(
-        "bert-large-512",
-        groups=(("raymega",),),
-        overrides={"model.attention_dropout": 0},
-        gpu_overrides={"layout.kernels": "triton"},
-    ),
+    "keyed-dropout": Case("bert-large-512", groups=(("raymega", UNDROPPED),)),
 }
 WARM_UP_STEPS = 6  # changing lengths compile a block again, with dynamic shapes
 ROUNDS, STEPS_PER_TURN, PROFILED_STEPS = 5, 5, 2
@@ -58,15 +50,17 @@ CLOSING_SECONDS = 20  # of the budget, kept for ending processes and the summary
 
 
 def specs(case, kinds, rehearse):
-    return [Spec(kind, case.workload, _overrides(case, kind, rehearse), WARM_UP_STEPS) for kind in kinds]
+    return [Spec(kind, case.workload, _overrides(kind, rehearse), WARM_UP_STEPS) for kind in kinds]
 
 
-def _overrides(case, kind, rehearse):
-    overrides = {"train.precision": "bf16", "layout.compile": True, "cluster.workers": 1} | case.overrides
+def _overrides(kind, rehearse):
+    overrides = {"train.precision": "bf16", "layout.compile": True, "cluster.workers": 1}
+    if kind == UNDROPPED:
+        overrides |= {"model.attention_dropout": 0, "layout.kernels": "auto" if rehearse else "triton"}
     if not rehearse:
-        return overrides | case.gpu_overrides | {"cluster.device": "cuda", "cluster.threads_per_worker": 4}
+        return overrides | {"cluster.device": "cuda", "cluster.threads_per_worker": 4}
     overrides |= TINY | {"train.global_batch": 8, "cluster.device": "cpu", "cluster.threads_per_worker": 1}
-    if kind == "raymega":
+    if kind != "tuned":
         # A CPU's own attention, dropout and half-precision products break the graph.
         overrides |= {"model.attention_kernel": "fused", "model.dropout": 0, "train.precision": "fp32"}
     return overrides
@@ -191,7 +185,10 @@ def parse_arguments():
     parser.add_argument("--no-tests", dest="tests", action="store_false", help="only the benchmark")
     parser.add_argument("--no-benchmark", dest="benchmark", action="store_false", help="only the tests")
     parser.add_argument("--rehearse", action="store_true", help="do it all on the CPU, with tiny models")
+    parser.add_argument("--peer", help=argparse.SUPPRESS)
     args = parser.parse_intermixed_args()
+    if args.peer is not None:
+        print("--peer is ignored: the peer is benchmarks/transformers_peer.py.", file=sys.stderr)
     for case in args.cases:
         if case not in CASES:
             parser.error(f"there is no case {case}; choose from {', '.join(CASES)}")
@@ -214,9 +211,9 @@ def main():
     budget = args.minutes * 60 - CLOSING_SECONDS
     cases = {name: CASES[name] for name in args.cases or CASES} if args.benchmark else {}
     peak = None if args.rehearse else peak_tflops(torch.device("cuda", 0), "bf16")
-    report = Report(Path(os.environ.get("OUT") or REPOSITORY / "gpu-results").resolve(), began, peak)
-    report.say(describe_host(args.rehearse))
     with tempfile.TemporaryDirectory(prefix="gpu-check-", ignore_cleanup_errors=True) as cache:
+        report = Report(Path(os.environ.get("OUT") or REPOSITORY / "gpu-results").resolve(), Path(cache), began, peak)
+        report.say(describe_host(args.rehearse))
         os.environ.update(child_settings(Path(cache), args.rehearse))
         prepared_by = began + budget * (PREPARATION_SHARE if cases else 1)
         if args.tests:

@@ -1,32 +1,34 @@
 """What `gpu_check.py` finds, written to the terminal and to files as soon as it is known."""
 
 import json
-import shutil
 import statistics
 import time
 from collections import Counter
 
 from trainers import speed_ratio
 
-NAMES = {"raymega": "raymega", "tuned": "transformers"}
+UNDROPPED = "raymega-undropped"  # the same attention kernel with no dropout
+NAMES = {"raymega": "raymega", "tuned": "transformers", UNDROPPED: "raymega with no attention dropout"}
 _KERNELS_SHOWN = 6  # results.jsonl has more
+_ERROR_LINES = 8  # of each process's failed tests
 _FINE = ("passed", "skipped", "xfail", "xpass")
 
 
 class Report:
-    """Writes report.txt, results.jsonl, summary.md and gpu-check-logs/, in place of those of an earlier check."""
+    """Writes report.txt, results.jsonl, summary.md and logs.txt, in place of those of an earlier check."""
 
-    def __init__(self, folder, began, peak_tflops):
+    def __init__(self, folder, scratch, began, peak_tflops):
         self.folder, self.began, self.peak_tflops = folder, began, peak_tflops
         self.tests, self.failures = {}, []
         self._turns = {}  # by case, then by kind of trainer
-        shutil.rmtree(folder / "gpu-check-logs", ignore_errors=True)
-        (folder / "gpu-check-logs").mkdir(parents=True)
-        for name in ("report.txt", "results.jsonl", "summary.md"):
+        self._scratch = scratch
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in ("report.txt", "results.jsonl", "summary.md", "logs.txt"):
             (folder / name).write_text("")
 
     def log(self, name):
-        return self.folder / "gpu-check-logs" / f"{name}.log"
+        """Return where a process may write. All such files end up in logs.txt, so that there are few to fetch."""
+        return self._scratch / f"{name}.log"
 
     def say(self, text):
         line = f"[{time.monotonic() - self.began:3.0f} s] {text}"
@@ -40,7 +42,9 @@ class Report:
 
     def tested(self, outcomes, log):
         self.tests.update(outcomes)
-        self.say(f"Tests in {log.name}: {_count(outcomes)}.")
+        self.say(f"Tests in {log.stem}: {_count(outcomes)}.")
+        if errors := [line[:200] for line in log.read_text(errors="replace").splitlines() if line.startswith("E  ")]:
+            self.say("\n".join(errors[:_ERROR_LINES]))
         self._save({"tests": outcomes})
 
     def timed(self, case, trainer):
@@ -97,6 +101,10 @@ class Report:
                 if kind == "raymega" and "tuned" in trainers:
                     over = "{:.2f}x ({:.2f} to {:.2f})".format(*speed_ratio(turns, trainers["tuned"]))
                 lines.append(f"| {' | '.join([case, NAMES[kind], *_cells(self._figures(turns)), over])} |")
+        for trainers in self._turns.values():
+            if "raymega" in trainers and UNDROPPED in trainers:
+                costs = [1 - 1 / ratio for ratio in speed_ratio(trainers[UNDROPPED], trainers["raymega"])]
+                lines += ["", "Keyed dropout is {:.1%} ({:.1%} to {:.1%}) of a step.".format(*costs)]
         if self.tests:
             lines += ["", f"Tests: {_count(self.tests)}."]
         lines += [f"- {outcome}: {test}" for test, outcome in self.tests.items() if outcome not in _FINE]
@@ -107,6 +115,8 @@ class Report:
     def _save(self, result):
         self._append("results.jsonl", json.dumps(result))
         (self.folder / "summary.md").write_text(self._summary() + "\n")
+        logs = [f"==== {log.stem}\n{log.read_text(errors='replace')}" for log in sorted(self._scratch.glob("*.log"))]
+        (self.folder / "logs.txt").write_text("\n".join(logs))
 
     def _append(self, name, line):
         with (self.folder / name).open("a") as file:

@@ -56,11 +56,11 @@ class Trainer:
         self._server.bind(str(self._folder / "turns"))
         self._server.listen()
         self._connections = []
-        program = HERE / ("run_raymega.py" if spec.kind == "raymega" else "run_peer.py")
+        program = HERE / ("run_raymega.py" if spec.is_raymega else "run_peer.py")
         arguments = [program, json.dumps(asdict(self.spec))]
         # With no rank in its environment, raymega starts its own workers on Ray.
-        ranks = [{}] if use_ray and spec.kind == "raymega" else _torchrun_variables(self.config.cluster.workers)
-        allocator = {} if spec.kind in ("stock", "raymega") else _KEEP_FREED_MEMORY
+        ranks = [{}] if use_ray and spec.is_raymega else _torchrun_variables(self.config.cluster.workers)
+        allocator = {} if spec.is_raymega or spec.kind == "stock" else _KEEP_FREED_MEMORY
         self.children = [Child(arguments, rank | allocator, log) for rank in ranks]
 
     def __enter__(self):

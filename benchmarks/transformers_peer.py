@@ -120,6 +120,9 @@ class TunedLoss(torch.nn.Module):
                 for stack in (model.encoder, model.decoder):
                     stack.block[0].layer[0].SelfAttention.relative_attention_bias.register_forward_hook(_keys_innermost)
         if compiled:
+            # raymega's limit. Past it, new shapes would run uncompiled, and flatter raymega.
+            torch._dynamo.config.recompile_limit = 64
+            torch._dynamo.config.fail_on_recompile_limit_hit = True
             # Block by block, as raymega does: all layers then share a graph, and it compiles in a fraction of the time.
             for region in regions:
                 region.compile()

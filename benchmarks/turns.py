@@ -25,6 +25,10 @@ class Spec:
     warm_up_steps: int = 2
     address: str | None = None  # the socket that gives turns; with none, the trainer ends once it is warm
 
+    @property
+    def is_raymega(self):
+        return self.kind.startswith("raymega")
+
     def load(self):
         """Return the config and the task."""
         return workload(self.workload, self.overrides)

@@ -12,7 +12,7 @@ from tests.tiny import write_corpus
 
 os.environ.update(PRIVACY_SETTINGS | SUITE_SETTINGS)
 # Triton reads this as it is imported, which torch's compiler does. With a GPU, tests/gpu runs the kernels for real.
-if shutil.which("nvidia-smi") is None:
+if shutil.which("nvidia-smi") is None and os.environ.get("RAYMEGA_TEST_DEVICE") != "cuda":
     os.environ.setdefault("TRITON_INTERPRET", "1")
 # A developer's own cluster or tracking server must never see a test.
 for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS", "MLFLOW_TRACKING_URI", "RAYMEGA_RUNS"):

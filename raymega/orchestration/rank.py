@@ -87,7 +87,7 @@ def main(control: Connection, data: Connection, stacks: int) -> None:
     pickled_job, launch, address, gpu = control.recv()
     try:
         job = pickle.loads(pickled_job)
-        with BatchBuilder(job) as builder:
+        with BatchBuilder(job, pickled_job) as builder:
             threading.Thread(target=link.listen, name="raymega-orders").start()
             link.send(_train(job, launch, address, gpu, link, builder.build))
     except SetupError as error:

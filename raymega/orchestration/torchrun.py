@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from raymega.config.schema import ClusterConfig
-from raymega.engine.builder import BatchBuilder
+from raymega.engine.builder import building
 from raymega.engine.feed import Build, local_feed
 from raymega.engine.job import Job
 from raymega.engine.kernels import check_device
@@ -63,7 +63,7 @@ class _StoreLink:
 
 def train_under_torchrun(job: Job, reporters: Sequence[Reporter], quiet: bool) -> Summary:
     with (
-        BatchBuilder(job) as builder,
+        building(job) as build,
         _process_group(job) as mesh,
         stop_on_signals() as stop,
         contextlib.ExitStack() as stack,
@@ -86,7 +86,7 @@ def train_under_torchrun(job: Job, reporters: Sequence[Reporter], quiet: bool) -
             if not (place(job.config.run.dir) / INFO).stat():
                 message = f"rank {mesh.world.rank} does not see run.dir={job.config.run.dir}; use a shared folder"
                 raise ConfigError(message) from FileNotFoundError(INFO)
-            ended = _attempt(job, decision, mesh, link, builder.build, run)
+            ended = _attempt(job, decision, mesh, link, build, run)
 
 
 def _decide(run: Run, ended: Ended | None, stop: StopRequest) -> Start | Summary:

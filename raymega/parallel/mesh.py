@@ -139,6 +139,9 @@ def _own_group(table: NDArray[np.integer], name: str, device: torch.device, time
 
 
 def _own_handle(table: NDArray[np.integer], name: str, timeout: timedelta | None) -> Any:
+    if dist.distributed_c10d._get_default_group().bound_device_id is not None:
+        # NCCL then makes every group by a split of the world. This makes all the rows in one, as torch's own mesh does.
+        return dist.split_group(split_ranks=table.tolist(), timeout=timeout, group_desc=name)
     handle, _ = dist.new_subgroups_by_enumeration(table.tolist(), timeout=timeout, group_desc=name)
     return handle
 

@@ -1,8 +1,11 @@
 """The process that builds a rank's batches: what it returns, what it raises, and when it ends."""
 
 import os
+import pickle
 import signal
+import subprocess
 import sys
+import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -13,7 +16,8 @@ import psutil
 import pytest
 
 from raymega.data.batch import Share
-from raymega.engine.builder import BatchBuilder
+from raymega.data.sample import Sample
+from raymega.engine.builder import BatchBuilder, building
 from raymega.engine.feed import BatchRequest, build_batches
 from raymega.engine.progress import Progress
 from raymega.errors import DataError
@@ -30,6 +34,10 @@ class Calling:
     samples: Any
 
 
+def builder_of(job):
+    return BatchBuilder(job, pickle.dumps(job))
+
+
 def job_that_calls(corpus, function):
     job = tiny_job(corpus)
     return replace(job, data=replace(job.data, train=Calling(function)))
@@ -40,7 +48,7 @@ def test_two_threads_each_get_the_batches_that_the_rank_would_build(corpus):
     requests = [
         BatchRequest(split, Progress(), share, range(n, n + 8)) for n in range(9) for split in ("train", "valid")
     ]
-    with BatchBuilder(job) as builder, ThreadPoolExecutor(2) as threads:
+    with builder_of(job) as builder, ThreadPoolExecutor(2) as threads:
         built = list(threads.map(builder.build, requests))
     with np.printoptions(threshold=sys.maxsize):
         assert repr(built) == repr([build_batches(job, request) for request in requests])
@@ -58,22 +66,65 @@ def local_error():
     return Local("cannot be pickled")
 
 
-@pytest.mark.parametrize("error", [DataError("row 3 is damaged"), KeyError("ids"), NeedsTwo(1, 2), local_error()])
-def test_a_dataset_s_error_keeps_its_type_its_text_and_its_frames(corpus, error):
-    def broken_samples(indices):
-        raise error
+ERRORS = [DataError("row 3 is damaged"), KeyError("ids"), NeedsTwo(1, 2), local_error()]
 
-    with BatchBuilder(job_that_calls(corpus, broken_samples)) as builder, pytest.raises(type(error)) as caught:
+
+@dataclass
+class Broken:
+    number: int
+
+    def broken_samples(self, indices):
+        raise ERRORS[self.number]
+
+
+@pytest.mark.parametrize("number", range(len(ERRORS)))
+def test_a_dataset_s_error_keeps_its_type_its_text_and_its_frames(corpus, number):
+    error, job = ERRORS[number], job_that_calls(corpus, Broken(number).broken_samples)
+    with builder_of(job) as builder, pytest.raises(type(error)) as caught:
         builder.build(REQUEST)
     assert str(caught.value) == str(error)
     assert "in broken_samples" in "".join(traceback.format_exception(caught.value))
 
 
+def die(indices):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
 def test_a_builder_that_dies_is_an_error_each_time_it_is_asked(corpus):
-    with BatchBuilder(job_that_calls(corpus, lambda _: os.kill(os.getpid(), signal.SIGKILL))) as builder:
+    with builder_of(job_that_calls(corpus, die)) as builder:
         for _ in range(2):
             with pytest.raises(ChildProcessError, match="builds batches ended with SIGKILL"):
                 builder.build(REQUEST)
+
+
+class FromAFile:
+    """Each sample is as long as the next byte of a file that it keeps open."""
+
+    def __init__(self, path):
+        self.path, self.file = path, open(path, "rb", buffering=0)  # noqa: SIM115
+
+    def __reduce__(self):
+        return FromAFile, (self.path,)
+
+    def samples(self, indices):
+        with subprocess.Popen(["sleep", "1000"]) as helper:
+            helper.terminate()
+        return [Sample(np.arange(self.file.read(1)[0]), {}, {"lm": 1}) for _ in indices]
+
+
+def test_the_builder_has_files_of_its_own_and_can_end_a_subprocess(corpus, tmp_path):
+    (tmp_path / "lengths").write_bytes(bytes(range(1, 20)))
+    job, dataset = tiny_job(corpus), FromAFile(tmp_path / "lengths")
+    with builder_of(replace(job, data=replace(job.data, train=dataset))) as builder, dataset.file:
+        dataset.file.read(5)  # as `score` might
+        assert builder.build(REQUEST)[0].stream.lengths.tolist() == list(range(1, 9))
+
+
+def test_data_that_cannot_be_pickled_is_built_by_the_rank(corpus, capsys):
+    lock, real = threading.Lock(), tiny_job(corpus).data.train
+    with building(job_that_calls(corpus, lambda indices: lock and real.samples(indices))) as build:
+        assert len(build(REQUEST)[0].stream.lengths) == 8
+    assert "builds its own batches" in capsys.readouterr().out
 
 
 SCRIPT = """

@@ -51,7 +51,8 @@ def train(config, size=1):
     # A run warns and goes on when it skips a step or does without a kernel, which must not pass for success.
     warnings = [event for event in lines(run_dir, "events") if event.get("level") == "warning"]
     messages = [event["message"] for event in warnings if event["event"] != "slow"]
-    assert not messages, messages
+    assert all(message.startswith("train.precision is fp32") for message in messages), messages
+    assert len(messages) == (config.train.precision == "fp32" and config.cluster.device == "cuda")
     start_steps = [event["step"] for event in events(run_dir, "start")]
     return Trained(column(run_dir), _moments(config, checkpoint), num_graphs, graph_breaks, start_steps)
 

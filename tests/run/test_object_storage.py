@@ -7,7 +7,7 @@ import threading
 import uuid
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
 import pytest
@@ -100,17 +100,23 @@ def test_a_run_resumes_past_a_damaged_checkpoint_and_an_unfinished_save(corpus, 
     assert [entry.name for entry in store.folder(4).entries()] == ["notes.txt"]
 
 
+@dataclass
+class AsManyAsAFileHasBytes:
+    inner: object
+    file: object
+    ranks_connection: int
+
+    def samples(self, indices):
+        assert id(self.file._system) != self.ranks_connection
+        return self.inner.samples(range(len(self.file.read())))
+
+
 def ask_from_both_sides_of_the_fork(environment, job, file):
     """Return what the rank reads before and after, and how many bytes its builder read between."""
     os.environ.update(environment)
-    before, inherited, train = file.read(), file._system, job.data.train
-
-    def samples(indices):
-        assert file._system is not inherited
-        return train.samples(range(len(file.read())))
-
-    job = replace(job, data=replace(job.data, train=SimpleNamespace(samples=samples)))
-    with BatchBuilder(job) as builder:
+    before = file.read()
+    job = replace(job, data=replace(job.data, train=AsManyAsAFileHasBytes(job.data.train, file, id(file._system))))
+    with BatchBuilder(job, pickle.dumps(job)) as builder:
         (batch,) = builder.build(BatchRequest("train", Progress(), Share(0, 1, 8), range(8)))
     return before, file.read(), len(batch.stream.lengths)
 
