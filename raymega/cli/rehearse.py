@@ -36,7 +36,8 @@ def _conclude(comparison: "Comparison", lines: list[str], as_json: bool) -> None
     from raymega.rehearsal.miniature import TOLERANCE
 
     worst = ", ".join(f"{name} {difference:.1e}" for name, difference in comparison.differences.items())
-    lines += [f"Worst difference in {comparison.steps} steps: {worst}.", *["The curves match."] * comparison.passed]
+    lines += [f"Worst difference in {comparison.steps} steps: {worst}, with {comparison.attention} attention."]
+    lines += ["The curves match."] * comparison.passed
     differences = {name: finite(difference) for name, difference in comparison.differences.items()}
     show({"passed": comparison.passed, "steps": comparison.steps, "differences": differences}, lines, as_json)
     if not comparison.passed:

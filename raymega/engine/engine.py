@@ -162,7 +162,7 @@ class Engine:
 
     def _agree_on_micro_batch(self) -> int:
         """Nodes may differ, but every rank must cut a batch alike. Collective over the world."""
-        own = choose_micro_batch(self.job, self.mesh)
+        own = choose_micro_batch(self.job, self.mesh, self.kernels)
         if self.job.config.layout.micro_batch != "auto":
             return own
         return round(-self.mesh.world.max(self._vector([-own])).tolist()[0])

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 from raymega.config.architecture import Architecture
 from raymega.config.schema import BertTask, Config, DenoisingTask, SquadTask, TaskConfig
@@ -12,6 +13,9 @@ from raymega.convert.shapes import body_shapes, head_shapes
 from raymega.convert.source import OUTPUT, WORDS, Shape
 from raymega.engine.kernels import choose_attention, takes_flash
 from raymega.model.sizes import CPU_CHUNK, GPU_CHUNK, QUERY_BLOCK, VOCAB_MULTIPLE
+
+if TYPE_CHECKING:
+    from raymega.model.kernels.choice import Kernels
 
 _SPLIT = (".query.", ".key.", ".value.", ".gate.", ".up.", ".output.weight", ".down.weight", "relative_bias.")
 _KEPT_BY_MLP = {"relu": 1, "gelu": 2, "gelu_tanh": 2, "reglu": 3, "swiglu": 4, "geglu": 4}  # tensors of its width
@@ -67,12 +71,15 @@ def all_shapes(task: TaskConfig, model: Architecture) -> dict[str, Shape]:
 class Footprint:
     """`ranks[r]` is the stages of pipeline rank `r`. Sizes follow the kernels that `choose_kernels` picks."""
 
-    def __init__(self, config: Config, model: Architecture, gpu: bool) -> None:
+    def __init__(self, config: Config, model: Architecture, gpu: bool, kernels: "Kernels | None" = None) -> None:
+        """`kernels` are those that passed their check, if that has been made."""
         self.config, self.model, self.gpu, self.lengths = config, model, gpu, Lengths.of(config)
         layout = config.layout
         self.compute = {"fp16": 2, "bf16": 2, "fp64": 8}.get(config.train.precision, 4)  # bytes of an activation
         self.master = max(4, self.compute)  # and of a weight
         self.attention, self.flash = choose_attention(config, gpu), takes_flash(config, model, gpu)
+        if kernels is not None:
+            self.attention, self.flash = kernels.attention, kernels.flash_attention
         self.row_parts = layout.tensor if layout.sequence_parallel else 1
         self.boundary = self.lengths.tokens * model.hidden_size * self.compute / self.row_parts
         self._counts = _local_counts(config.task, model, layout.tensor)
@@ -99,6 +106,10 @@ class Footprint:
         row = model.hidden_size * self.compute
         kept = self.lengths.tokens * row * embeds + self.lengths.scored * row * 3 * last
         working = self.lengths.tokens * (2 * model.ffn_size * self.compute / self.config.layout.tensor + 3 * row)
+        if self.attention == "triton" and model.positions == "relative":
+            # The bias's gradient: two fp32 rows of distances for each head and each tile of 32 queries.
+            heads, tokens = model.num_heads / self.config.layout.tensor, self.lengths.tokens
+            working += tokens / 32 * heads * 2 * (2 * tokens) * 4
         if self.config.layout.recompute == "full":
             rows = sum(self.lengths.tokens if layer < depth else self.lengths.decoder for layer in layers)
             sizes, working = [rows * row / self.row_parts], working + max(sizes, default=0)

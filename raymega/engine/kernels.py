@@ -64,7 +64,9 @@ def without(part: Part, kernels: "Kernels", job: "Job") -> "Kernels":
     if part == "padded":
         return replace(kernels, attention="blockwise", flash_attention=False)
     config = replace(job.config, layout=replace(job.config.layout, kernels="torch"))
-    return replace(choose_kernels(replace(job, config=config), kernels.device), compiled=kernels.compiled)
+    torchs = choose_kernels(replace(job, config=config), kernels.device)
+    flash_failed = job.config.layout.kernels != "triton" and not kernels.flash_attention
+    return replace(torchs, flash_attention=torchs.flash_attention and not flash_failed, compiled=kernels.compiled)
 
 
 def check_choice(config: Config, model: Architecture) -> None:

@@ -14,19 +14,20 @@ from raymega.engine.footprint import Footprint
 from raymega.engine.job import Job
 from raymega.engine.memory import cpu_capacity, fit_micro_batch
 from raymega.errors import ConfigError
+from raymega.model.kernels.choice import Kernels
 from raymega.parallel.mesh import Mesh
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 
 
-def choose_micro_batch(job: Job, mesh: Mesh) -> int:
+def choose_micro_batch(job: Job, mesh: Mesh, kernels: Kernels) -> int:
     """This reads the size of the hardware, never what is free, so that a restart chooses the same."""
     if (given := job.config.layout.micro_batch) != "auto":
         return given
     gpu = mesh.device.type == "cuda"
     capacity = torch.cuda.get_device_properties(mesh.device).total_memory if gpu else cpu_capacity(mesh.world.size)
-    return fit_micro_batch(Footprint(job.config, job.model, gpu), mesh.data.size, capacity)
+    return fit_micro_batch(Footprint(job.config, job.model, gpu, kernels), mesh.data.size, capacity)
 
 
 def peak_memory_bytes(device: torch.device) -> int:

@@ -1,5 +1,6 @@
 """Checking a rank's kernels before it trains, and agreeing with the other ranks on which to use."""
 
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -34,12 +35,16 @@ def verify_kernels(job: Job, mesh: Mesh, tick: Callable[[], None] = lambda: None
     gpu = mesh.device.type == "cuda"
     check_device(job.config, gpu)
     chosen = kernels = choose_kernels(job, mesh.device)
-    failures = []
-    for part in _NAMES:
-        checks = list(_checks(part, job, kernels))
-        if checks and (problem := _first_problem(part, checks, mesh, tick)):
+    failures, passed = [], set[tuple[Part, AttentionCase | None]]()
+    # Doing without one part gives another more to do, which must then be checked too.
+    while pending := [(part, case) for part, case in _uses(job, kernels) if (part, case) not in passed]:
+        part = pending[0][0]
+        uses = [use for use in pending if use[0] == part]
+        if problem := _first_problem(part, [partial(_check, job, kernels, *use) for use in uses], mesh, tick):
             kernels = without(part, kernels, job)
             failures.append(f"{_NAMES[part]} failed its check on {problem}.")
+        else:
+            passed.update(uses)
     warnings = []
     if failures:
         warnings.append(" ".join([*failures, *_costs(job, chosen, kernels)]))
@@ -53,22 +58,30 @@ def verify_kernels(job: Job, mesh: Mesh, tick: Callable[[], None] = lambda: None
     return Verified(kernels, tuple(warnings))
 
 
-def _checks(part: Part, job: Job, kernels: Kernels) -> Iterator[Callable[[], None]]:
-    """Yield a check for each way in which the run will use `part`."""
-    if part == "compiled":
-        if kernels.compiled and job.config.layout.compile == "auto":
-            yield partial(compare_compiled, kernels)
-        return
-    if part == "triton" == kernels.attention:
-        yield partial(_require_fit, job, kernels.device)
+def _uses(job: Job, kernels: Kernels) -> Iterator[tuple[Part, AttentionCase | None]]:
+    """Yield each way in which the run will use a part that it could do without."""
+    if kernels.attention == "triton":
+        yield "triton", None
     for case in _attention_cases(job):
-        plain = kernels.flash_attention and not case.bias and not case.rate
-        if part == ("flash" if plain else kernels.attention):
-            # torch's own dropout has no reference.
-            own = replace(case, rate=0.0) if part == "padded" else case
-            yield partial(compare_attention, own, replace(kernels, flash_attention=plain))
-        if part == "flash" and plain and case.key_lengths is None:
-            yield partial(compare_attention, replace(case, lengths=(kernels.row_multiple,) * 2), kernels)
+        if kernels.flash_attention and not case.bias and not case.rate:
+            yield "flash", case
+            if case.key_lengths is None:
+                yield "flash", replace(case, lengths=(kernels.row_multiple,) * 2)
+        elif kernels.attention == "triton":
+            yield "triton", case
+        elif kernels.attention == "padded":
+            yield "padded", replace(case, rate=0.0)  # torch's own dropout has no reference
+    if kernels.compiled and job.config.layout.compile == "auto":
+        yield "compiled", None
+
+
+def _check(job: Job, kernels: Kernels, part: Part, case: AttentionCase | None) -> None:
+    if case is not None:
+        compare_attention(case, replace(kernels, flash_attention=part == "flash"))
+    elif part == "compiled":
+        compare_compiled(kernels)
+    else:
+        _require_fit(job, kernels.device)
 
 
 def _attention_cases(job: Job) -> Iterator[AttentionCase]:
@@ -77,12 +90,13 @@ def _attention_cases(job: Job) -> Iterator[AttentionCase]:
     longest = min(job.config.data.seq_len, 2 * LARGEST_TILE + 1)
     lengths = (1, longest, longest // 3 + 1)
     heads = (model.num_heads // parts, model.num_kv_heads // parts, model.head_size)
-    for rate in {model.attention_dropout, 0.0}:
+    for rate in dict.fromkeys([model.attention_dropout, 0.0]):
         case = AttentionCase(lengths, *heads, model.attention_scale, rate=rate)
         yield replace(case, causal=model.causal, bias=model.positions == "relative")
         if model.num_decoder_layers:
             yield replace(case, causal=True, bias=model.positions == "relative")
             yield replace(case, key_lengths=(*lengths[1:], lengths[0]))
+            yield replace(case, key_lengths=(LARGEST_TILE - 2, 1, 1))  # only the queries have rows of padding
 
 
 def _require_fit(job: Job, device: torch.device) -> None:
@@ -100,8 +114,9 @@ def _first_problem(part: Part, checks: list[Callable[[], None]], mesh: Mesh, tic
             check()
             tick()
     except Exception as error:
-        lines = str(error).strip().splitlines() or [""]
-        problems[mesh.world.rank] = f"rank {mesh.world.rank} ({type(error).__name__}: {lines[-1].strip()[:300]})"
+        traceback.print_exception(error)
+        lines = (getattr(error, "error_message", None) or str(error)).strip().splitlines() or [""]  # Triton's has it
+        problems[mesh.world.rank] = f"rank {mesh.world.rank} ({type(error).__name__}: {lines[0].strip()[:300]})"
         _require_alive(part, mesh.device, error)
     if mesh.world.size > 1:
         dist.all_gather_object(problems, problems[mesh.world.rank])
@@ -129,7 +144,9 @@ _UNKEYED = "Its dropout depends on the layout, so after a resize the curve is th
 
 
 def _costs(job: Job, chosen: Kernels, kernels: Kernels) -> Iterator[str]:
-    if kernels.attention == "padded" != chosen.attention:
+    if kernels.attention == "padded" != chosen.attention and all(part != "padded" for part, _ in _uses(job, kernels)):
+        yield "That costs nothing, since torch's flash attention does all that this model needs."
+    elif kernels.attention == "padded" != chosen.attention:
         yield "All ranks use torch's attention on padded batches, which is slower and takes more memory."
         if job.model.attention_dropout:
             yield _UNKEYED

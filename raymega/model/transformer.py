@@ -185,9 +185,10 @@ class Transformer(nn.Module):
     def _decoder(self, x: Tensor, memory: Tensor, inputs: Inputs) -> Tensor:
         bias = self._bias(self.decoder_relative_bias, inputs.outputs)
         memory = enter(memory, self.tensor)  # once, so that all layers' gradients share one reduction
+        memory_rows = self._at_layer(inputs.rows, 0)  # cross-attention takes its masks from the queries' keys
         for name, block in self.decoder_blocks.items():
             rows = self._at_layer(inputs.outputs, int(name))
-            x = block(x, Context(rows, None, rows, bias, memory, inputs.rows))
+            x = block(x, Context(rows, None, rows, bias, memory, memory_rows))
         return x
 
     def _bias(self, table: RelativeBias | None, rows: Rows) -> Tensor | None:
@@ -199,7 +200,7 @@ class Transformer(nn.Module):
             return rows
         rows, site = replace(rows, noise=rows.noise.at_layer(layer)), derive("attention", layer)
         if self.kernels.fused_attention:
-            return rows
+            return replace(rows, offsets=(), keys=None)  # unused, and a block that is recomputed would compile for each
         return replace(rows, keys=tuple(fold(key, site) for key in rows.keys or ()))
 
 

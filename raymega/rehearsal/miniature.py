@@ -11,7 +11,7 @@ from raymega.config.schema import Config, LayoutConfig, RunConfig
 from raymega.data.files import formats
 from raymega.engine.job import Job, plan_job
 from raymega.engine.kernels import interpreting
-from raymega.run.record import METRICS
+from raymega.run.record import EVENTS, METRICS
 from raymega.storage import place
 from raymega.tracking.journal import read_records
 
@@ -25,6 +25,7 @@ _MAX_LR = 3e-4  # training at a high rate is chaotic, and within some hundred st
 class Comparison:
     steps: int
     differences: dict[str, float]  # the worst over all steps, for each quantity
+    attention: str  # the kernel that both runs used
 
     @property
     def worst(self) -> float:
@@ -95,7 +96,8 @@ def compare_with_one_process(job: Job) -> Comparison:
             differences[key] = float("inf")  # a step is missing or repeated
         elif first:
             differences[key] = max(_distance(a, b) for (_, a), (_, b) in zip(first, second, strict=True))
-    return Comparison(theirs[-1]["step"], differences)
+    *_, start = (event for event in read_records(place(job.config.run.dir) / EVENTS) if event["event"] == "start")
+    return Comparison(theirs[-1]["step"], differences, start["kernels"]["attention"])
 
 
 def _distance(a: float | None, b: float | None) -> float:

@@ -101,6 +101,25 @@ def test_plain_fp32_on_a_gpu_is_warned_of(corpus, precision, warned):
     assert ["Set it to bf16" in warning for warning in verified.warnings] == [True] * warned
 
 
+def test_the_kernel_that_takes_over_is_checked_too(corpus):
+    def check(job, kernels, part, case):
+        if case is not None and part in ("flash", "triton"):
+            raise RuntimeError("no compiler\nSet TORCHDYNAMO_VERBOSE=1")
+
+    job = tiny_job(corpus, "gpt", train__precision="bf16", model__attention_dropout=0)
+    with mock.patch.object(verification, "_check", check), mock.patch.object(verification, "_require_alive"):
+        verified = verification.verify_kernels(job, Mesh(CUDA))
+    assert (verified.kernels.attention, verified.kernels.flash_attention) == ("padded", False)
+    (warning,) = verified.warnings
+    assert warning.count("RuntimeError: no compiler") == 2
+
+
+def test_a_sound_bias_passes_in_bf16(corpus):
+    settings = {"model__num_heads": 1, "model__hidden_size": 8, "data__seq_len": 512, "task__num_sentinels": 100}
+    job = tiny_job(corpus, "t5", train__precision="bf16", model__attention_kernel="fused", **settings)
+    assert not verification.verify_kernels(job, Mesh()).warnings
+
+
 def test_triton_on_a_cpu_is_refused_without_the_interpreter(corpus, tmp_path, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     with pytest.raises(ConfigError, match="TRITON_INTERPRET=1"):

@@ -32,10 +32,13 @@ def graphs(monkeypatch):
     return captured
 
 
-@pytest.mark.parametrize("attention", ["padded", pytest.param("triton", marks=interpreted)])
-def test_the_gpu_kernels_compile_whole_and_not_again_for_each_layer_or_length(corpus, graphs, attention):
+@pytest.mark.parametrize(
+    ("attention", "recompute"),
+    [("padded", "none"), ("padded", "full"), pytest.param("triton", "none", marks=interpreted)],
+)
+def test_the_gpu_kernels_compile_whole_and_not_again_for_each_layer_or_length(corpus, graphs, attention, recompute):
     settings = {"model__num_layers": 3, "model__num_heads": 1, "data__seq_len": 16, "train__precision": "fp32"}
-    job = tiny_job(corpus, "gpt", layout__compile=True, **settings)
+    job = tiny_job(corpus, "gpt", layout__compile=True, layout__recompute=recompute, **settings)
     kernels = replace(choose_kernels(job, CPU), attention=attention, hashed_dropout=True)
     engine, lengths = Engine(job, Mesh(), kernels), set()
     engine.initialise()

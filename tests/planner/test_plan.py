@@ -134,4 +134,4 @@ def test_the_automatic_micro_batch_is_the_largest_that_fits():
 @pytest.mark.parametrize(("setting", "size"), [("pipeline=1", 64), ("pipeline=2", 16), ("micro_batch=100", 100)])
 def test_the_automatic_micro_batch_is_capped_and_fills_a_pipeline(setting, size):
     job = sketch(small("gpt", "train.global_batch=128", f"layout.{setting}")).job
-    assert choose_micro_batch(job, Mesh()) == size
+    assert choose_micro_batch(job, Mesh(), choose_kernels(job, Mesh().device)) == size

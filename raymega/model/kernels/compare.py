@@ -66,7 +66,9 @@ def compare_attention(case: AttentionCase, kernels: Kernels) -> None:
     real = (torch.arange(num_queries, device=kernels.device) < pattern.queries.offsets[-1])[:, None, None]
     q = draw(num_queries, case.num_heads, case.head_size) / (case.scale * case.head_size**0.5)
     k, v = draw(num_keys, 2 * case.num_kv_heads, case.head_size).chunk(2, 1)  # slices, as one product gives them
-    inputs = [q, k, v, draw(case.num_heads, 2 * pattern.keys.longest - 1)] if case.bias else [q, k, v]
+    inputs = [q, k, v]
+    if case.bias:  # which is as wide as a weight
+        inputs.append(draw(case.num_heads, 2 * pattern.keys.longest - 1).to(torch.promote_types(q.dtype, torch.float)))
     upstream = draw(*q.shape) * real
 
     def ours(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
