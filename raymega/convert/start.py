@@ -1,7 +1,7 @@
 """`model.init_from`, from the driver's checks to a rank's copying."""
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -39,11 +39,16 @@ class FirstWeights:
     digest: str
     learned_rows: int  # of the tensors that have a row for each token
 
-    def load(self, shards: Iterable["Shard"], tick: Callable[[], None]) -> None:
-        """Overwrite what the source has of this rank's initialised shards."""
+    def load(self, shards: Sequence["Shard"], draw: Callable[["Shard"], None], tick: Callable[[], None]) -> None:
+        """Fill this rank's shards. `draw` initialises those that the source lacks, or has only the first rows of."""
         source = open_source(self.location)
         if source.digest() != self.digest:
             raise CheckpointError(f"{self.location} changed after the run was checked; start it again")
+        for shard in shards:
+            weight = source.weights.get(shard.name)
+            rows = 0 if weight is None else self.learned_rows if shard.name in BY_TOKEN else weight.shape[0]
+            if rows < shard.spec.shape[0]:
+                draw(shard)
         copy_weights(source, shards, self.learned_rows, tick)
 
 

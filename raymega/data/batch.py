@@ -50,8 +50,8 @@ class Share:
         most = -(-len(batch) // self.num_replicas)
         return split_evenly(split_evenly(batch, self.num_replicas)[self.replica], -(-most // self.micro_batch))
 
-    def load(self, dataset: Dataset, batch: range) -> list[MicroBatch]:
-        parts = self.cut(batch)
+    def load(self, dataset: Dataset, batch: range, which: slice = slice(None)) -> list[MicroBatch]:
+        parts = self.cut(batch)[which]
         first = parts[0].start
         samples = dataset.samples(range(first, parts[-1].stop)) if parts[0] else []
         return [

@@ -106,7 +106,7 @@ def _serve(pickled_job: bytes, connection: Connection, other_end: Connection) ->
     if sys.platform == "linux":  # which a busy builder would not notice
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     # These go to a whole process group, and the rank needs batches until it has saved.
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: None)  # a dataset's own subprocesses would inherit SIG_IGN
     gc.freeze()  # a collection would copy the rank's pages, and could run the destructors of its objects
     torch.set_num_threads(1)  # for datasets that use torch: OpenMP's pool does not survive a fork

@@ -26,7 +26,7 @@ from raymega.model.transformer import Carry, Scores, Transformer
 from raymega.optim.layerwise import OPTIMIZERS
 from raymega.optim.norms import squared_norms
 from raymega.parallel.mesh import Mesh, to_device
-from raymega.parallel.sharding import Sharded
+from raymega.parallel.sharding import Shard, Sharded
 from raymega.parallel.spec import Piece
 
 if TYPE_CHECKING:
@@ -84,12 +84,19 @@ class Engine:
         return model
 
     def initialise(self, tick: Callable[[], None] = lambda: None) -> None:
-        """Draw the first weights, and overwrite those that `model.init_from` has."""
-        initialise(self.shards, self.seed)
+        """Load the first weights that `model.init_from` has, and draw the others."""
+
+        def draw(shard: Shard) -> None:
+            initialise(shard, self.seed)
+            tick()
+
         if self.job.first_weights is not None:
-            self.job.first_weights.load(self.shards, tick)
+            self.job.first_weights.load(self.shards, draw, tick)
         elif self.job.config.model.init_from is not None:
             raise CheckpointError(f"the checkpoints of {self.job.config.run.dir} have vanished; start the run again")
+        else:
+            for shard in self.shards:
+                draw(shard)
 
     def state(self) -> dict[str, Piece]:
         """Return live views of the weights and the optimizer's moments. Loading fills them in place."""
@@ -98,11 +105,17 @@ class Engine:
             state |= {f"{kind}/{shard.name}": shard.piece(moments[shard.name]) for shard in self.shards}
         return state
 
-    def backward(self, batches: Sequence[MicroBatch], scale: float = 1.0, shared: Sequence[float] = ()) -> Measured:
+    def backward(
+        self,
+        batches: Sequence[MicroBatch],
+        scale: float = 1.0,
+        shared: Sequence[float] = (),
+        tick: Callable[[], None] = lambda: None,
+    ) -> Measured:
         """Leave `scale` times the gradient of the global batch's loss in the shards.
 
         Collective over the world. The totals are read in the step's only wait for the device, and `shared` lets the
-        caller add up its own numbers in the same message.
+        caller add up its own numbers in the same message. `tick` is called after each forward pass.
         """
         self.sharded.prepare()
         terms = list(batches[0].counts)
@@ -114,6 +127,7 @@ class Engine:
             batch = batches[number]
             with self.stopwatch("forward"):
                 output = self._forward(stage, batch, weights * (not batch.filler), carry)
+            tick()
             if not isinstance(output, Scores):
                 return output
             if not batch.filler:

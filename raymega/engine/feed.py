@@ -28,6 +28,7 @@ class BatchRequest:
     share: Share
     samples: range  # of the whole global batch
     replay: Replay | None = None
+    micro_batches: tuple[int, int | None] = (0, None)  # the first of the share's, and one past the last
 
 
 Build = Callable[[BatchRequest], list[MicroBatch]]
@@ -40,7 +41,7 @@ def build_batches(job: Job, request: BatchRequest) -> list[MicroBatch]:
     job = job.during(request.replay)
     dataset = job.training_data(request.progress) if request.split == "train" else job.data.valid
     assert dataset is not None
-    return request.share.load(dataset, request.samples)
+    return request.share.load(dataset, request.samples, slice(*request.micro_batches))
 
 
 def local_feed(load: Load, share: Share, steps: Iterable[tuple[int, range]]) -> Iterator[StepData]:

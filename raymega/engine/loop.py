@@ -11,6 +11,7 @@ import torch.distributed as dist
 from raymega.checkpoint.manifest import read_manifest
 from raymega.checkpoint.store import Store
 from raymega.checkpoint.tensors import read_pieces
+from raymega.data.batch import MicroBatch
 from raymega.engine.engine import Engine, Measured
 from raymega.engine.evaluation import evaluate
 from raymega.engine.feed import BatchRequest, Build, Feed, Load, StepData, local_feed, prefetch
@@ -27,6 +28,8 @@ from raymega.optim.scaling import LossScale
 from raymega.parallel.mesh import Mesh
 from raymega.storage import place
 
+_SAMPLES_PER_REQUEST = 1024  # so that building a huge batch shows progress
+
 
 class Loop:
     """Every method that steps, evaluates or loads is collective over the world."""
@@ -39,7 +42,7 @@ class Loop:
             )
         self.job, self.start, self.world, self.link, self.build = job, start, mesh.world, link, build
         config = job.config
-        self.verified = verify_kernels(job, mesh, lambda: link.send(Tick()))
+        self.verified = verify_kernels(job, mesh, self._tick)
         self.engine = Engine(job, mesh, self.verified.kernels)
         self.guard = Guard(config, start.rollbacks)
         run_dir = place(config.run.dir) if start.claim is None else start.claim.folder
@@ -71,7 +74,18 @@ class Loop:
 
     def _loader(self, split: Literal["train", "valid"]) -> Load:
         start, share = self.start, self.engine.share
-        return lambda samples: self.build(BatchRequest(split, start.progress, share, samples, start.replay))
+        count = max(1, _SAMPLES_PER_REQUEST // share.micro_batch)
+
+        def load(samples: range) -> list[MicroBatch]:
+            batches: list[MicroBatch] = []
+            for first in range(0, len(share.cut(samples)), count):
+                if first:
+                    self._tick()
+                request = BatchRequest(split, start.progress, share, samples, start.replay, (first, first + count))
+                batches += self.build(request)
+            return batches
+
+        return load
 
     def _train(self, data: Iterator[StepData]) -> Ended:
         run = self.job.config.run
@@ -103,7 +117,7 @@ class Loop:
         data_seconds = time.perf_counter() - began
         assert (item.step, item.samples.start) == (before.step + 1, before.samples), "the feed lost its place"
         scale = before.loss_scale.value if before.loss_scale else 1.0
-        measured = self.engine.backward(item.batches, scale, self._signals())
+        measured = self.engine.backward(item.batches, scale, self._signals(), self._tick)
         verdict = self.guard.judge(before, len(item.samples), measured.loss, measured.grad_norm)
         self.progress = verdict.progress
         lr = self.job.learning_rate(before)
@@ -115,7 +129,7 @@ class Loop:
         details |= {"loss_scale": scale} if before.loss_scale else {}
         self._tell(Metrics(self._record(measured, lr, time.perf_counter() - began) | details))
         self._remark(verdict, item, measured.shared[3:])
-        self.link.send(Tick())
+        self._tick()
         return verdict, [votes > 0 for votes in measured.shared[:3]]
 
     def _signals(self) -> list[float]:
@@ -169,10 +183,10 @@ class Loop:
         damage: list[str | None] = [None] * self.world.size
         try:
             if self.start.checkpoint is None:
-                self.engine.initialise(lambda: self.link.send(Tick()))
+                self.engine.initialise(self._tick)
             else:
                 folder = place(self.start.checkpoint)
-                read_pieces(folder, read_manifest(folder), self.engine.state(), lambda: self.link.send(Tick()))
+                read_pieces(folder, read_manifest(folder), self.engine.state(), self._tick)
         except DamagedCheckpoint as error:
             damage[self.world.rank] = str(error)
         if self.world.size > 1:
@@ -193,6 +207,9 @@ class Loop:
         if kernels.fused_attention:
             summary += f", {kernels.attention} attention" + (" or torch's flash" if kernels.flash_attention else "")
         return Loaded(self.world.size, len(parts[0]), summary, kernels.names, self.verified.warnings)
+
+    def _tick(self) -> None:
+        self.link.send(Tick())
 
     def _tell(self, message: Message) -> None:
         """Send what every rank knows, once."""

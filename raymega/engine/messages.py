@@ -73,6 +73,14 @@ class File:
 
 
 @dataclass(frozen=True)
+class Output:
+    """What a rank printed."""
+
+    rank: int
+    data: bytes
+
+
+@dataclass(frozen=True)
 class Busy:
     """Why no step comes for now."""
 
@@ -94,7 +102,7 @@ class Ended:
     leave_out: tuple[int, int] = (0, 0)  # for a rollback
 
 
-Message = Loaded | Metrics | Event | Part | File | Busy | Tick
+Message = Loaded | Metrics | Event | Part | File | Output | Busy | Tick
 
 
 def finite(value: float) -> float | None:

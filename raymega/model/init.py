@@ -1,20 +1,17 @@
 """Initial weights that are the same on any layout."""
 
-from collections.abc import Iterable
-
 import torch
 
 from raymega.keys import derive
 from raymega.parallel.sharding import Shard
 
 
-def initialise(shards: Iterable[Shard], seed: int) -> None:
-    """Draw each whole tensor from a generator keyed by its name, and keep this rank's box of it."""
-    for shard in shards:
-        spec, piece = shard.spec, shard.piece(shard.weight)
-        if spec.std and piece.data.numel():
-            generator = torch.Generator().manual_seed(derive(seed, "weights", shard.name))
-            whole = torch.empty(spec.shape, dtype=torch.float32).normal_(spec.mean, spec.std, generator=generator)
-            piece.data.copy_(whole[piece.box])
-        else:
-            piece.data.fill_(spec.mean)
+def initialise(shard: Shard, seed: int) -> None:
+    """Draw the whole tensor from a generator keyed by its name, and keep this rank's box of it."""
+    spec, piece = shard.spec, shard.piece(shard.weight)
+    if spec.std and piece.data.numel():
+        generator = torch.Generator().manual_seed(derive(seed, "weights", shard.name))
+        whole = torch.empty(spec.shape, dtype=torch.float32).normal_(spec.mean, spec.std, generator=generator)
+        piece.data.copy_(whole[piece.box])
+    else:
+        piece.data.fill_(spec.mean)

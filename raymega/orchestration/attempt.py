@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from raymega.engine.messages import Ended, Loaded
+from raymega.engine.messages import Ended, Loaded, Output
 from raymega.errors import RaymegaError
 from raymega.orchestration import orders
 from raymega.orchestration.crew import Crew
@@ -92,6 +92,8 @@ class Attempt:
                 self._exited[sender] = body
             elif isinstance(body, orders.Halting):
                 self._halting.add(sender)
+            elif isinstance(body, Output):  # which is no sign of progress
+                self.run.handle(body)
             elif isinstance(body, orders.Stack):
                 self._stacks[sender] = body.text
             elif isinstance(body, orders.Collectives):

@@ -15,7 +15,7 @@ import ray.train
 from raymega.cores import available_cores
 from raymega.engine.feed import prefetch
 from raymega.engine.job import Job
-from raymega.engine.messages import Event, Metrics, Start, Tick
+from raymega.engine.messages import Event, Metrics, Output, Start, Tick
 from raymega.errors import StorageDown, UserError
 from raymega.orchestration import orders
 from raymega.orchestration.mailbox import DRIVER, Letter, Mailbox
@@ -103,7 +103,7 @@ class _Host:
             self.child.kill()
             self.relay.join()
         self.token = launch.start.token
-        self.child = child = self.nursery.fork()
+        self.child = child = self.nursery.fork(lambda data: self._say(launch.start.token, Output(launch.rank, data)))
         self._say(launch.start.token, orders.Launched(child.pid))
         with contextlib.suppress(OSError):  # it is already dead, which the relay will report
             child.control.send((self.pickled_job, launch, self.address, _gpu_index()))

@@ -16,28 +16,31 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+import traceback
+from collections.abc import Callable, Sequence
 from multiprocessing import Pipe, reduction
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
-_OUTPUT_BYTES = 4000
+from raymega.orchestration.output import Capture
+from raymega.orchestration.signals import JOB_ENDINGS
 
 
 class Child:
     """A forked rank, seen from its host."""
 
-    def __init__(self, nursery: Connection) -> None:
+    def __init__(self, nursery: Connection, on_output: Callable[[bytes], None]) -> None:
         self._nursery = nursery
         (self.control, control), (self.data, data) = Pipe(), Pipe()
         self._stacks = tempfile.TemporaryFile()  # noqa: SIM115
-        self._output = tempfile.TemporaryFile()  # noqa: SIM115
+        self._output = Capture(on_output)
         nursery.send("fork")
-        for handle in (control, data, self._stacks, self._output):
-            reduction.send_handle(nursery, handle.fileno(), None)
+        for handle in (control.fileno(), data.fileno(), self._stacks.fileno(), self._output.writing):
+            reduction.send_handle(nursery, handle, None)
         control.close()
         data.close()
+        os.close(self._output.writing)
         self.pid: int = nursery.recv()
 
     def kill(self) -> None:
@@ -46,9 +49,8 @@ class Child:
     def wait(self) -> tuple[int, bool, str]:
         """Return the exit code, whether `kill` was the cause, and the end of what the child printed."""
         code, killed = self._nursery.recv()
-        self._output.seek(max(0, os.fstat(self._output.fileno()).st_size - _OUTPUT_BYTES))
-        with self._output, self._stacks:
-            return code, killed, self._output.read().decode(errors="replace")
+        self._stacks.close()
+        return code, killed, self._output.finish()
 
     def stack(self) -> str:
         """Return the main thread's stack, or nothing if the process is frozen."""
@@ -75,9 +77,9 @@ class Nursery:
         """Wait for the imports, and return what went wrong with them."""
         return self._connection.recv()
 
-    def fork(self) -> Child:
+    def fork(self, on_output: Callable[[bytes], None]) -> Child:
         """One child lives at a time: `wait` for the last before asking for the next."""
-        return Child(self._connection)
+        return Child(self._connection, on_output)
 
 
 def _connect(folder: Path, preload: Sequence[str]) -> Connection:
@@ -142,7 +144,10 @@ def _serve(host: Connection, problem: str | None) -> None:
                 host.close()
                 os.dup2(output, 1)
                 os.dup2(output, 2)
+                sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]  # it ends by being killed
                 main(Connection(control), Connection(data), stacks)
+            except BaseException:
+                traceback.print_exc()
             finally:
                 os._exit(1)
         for handle in (*handles, alive):
@@ -157,6 +162,7 @@ def _serve(host: Connection, problem: str | None) -> None:
 
 
 if __name__ == "__main__":
+    signal.pthread_sigmask(signal.SIG_BLOCK, JOB_ENDINGS)  # its ranks are to save first; each unblocks them
     listener = socket.socket(fileno=int(sys.argv[1]))
     try:
         _import_and_share(listener, sys.argv[2:])

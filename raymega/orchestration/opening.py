@@ -74,7 +74,7 @@ def open_run(
             try:
                 _write_report(run, status)
             finally:
-                run.recorder.close(status)
+                run.close(status)
 
 
 def _leave_mlflow_to_a_successor(run: Run) -> None:

@@ -7,6 +7,7 @@ name that has moved raises `AttributeError` before any process starts.
 import os
 import secrets
 import shutil
+import signal
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -15,8 +16,9 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from raymega.errors import UserError
+from raymega.errors import Interrupted, LostFolder, UserError
 from raymega.orchestration.janitor import janitor
+from raymega.orchestration.signals import JOB_ENDINGS
 
 _LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 
@@ -63,7 +65,7 @@ def private_ray() -> Iterator[Path]:
         try:
             yield folder
         except Exception as error:
-            if not isinstance(error, UserError):
+            if not isinstance(error, UserError | Interrupted | LostFolder):
                 _keep_logs(folder)
             raise
 
@@ -121,7 +123,14 @@ def _lean_nodes(process_group: int) -> Iterator[None]:
     popen = services.ConsolePopen
 
     def start_process(command: list[str], **options: Any) -> Any:
-        return popen([_limit_prestart(word) for word in command], process_group=process_group, **options)
+        # The driver needs Ray in order to save, so Ray's processes inherit a deafness to what ends a job.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, JOB_ENDINGS)
+        try:
+            process = popen([_limit_prestart(word) for word in command], process_group=process_group, **options)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        process.terminate = process.kill  # type: ignore[method-assign]
+        return process
 
     with ExitStack() as stack:
         stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))

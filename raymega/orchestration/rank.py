@@ -28,6 +28,7 @@ from raymega.engine.trouble import explain, is_secondary
 from raymega.orchestration.interfaces import use_interface_of
 from raymega.orchestration.orders import Collectives, Failed, Hungry, Inspect, Launch, Listening
 from raymega.orchestration.process_group import SetupError, init_process_group, setting_up
+from raymega.orchestration.signals import JOB_ENDINGS
 from raymega.parallel.mesh import Mesh, count_collectives
 
 _TICK_SECONDS = 0.5
@@ -83,7 +84,9 @@ def main(control: Connection, data: Connection, stacks: int) -> None:
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1, stacks)
     link = _HostLink(control, data)
-    signal.signal(signal.SIGTERM, link.pause)
+    for number in JOB_ENDINGS:
+        signal.signal(number, link.pause)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_ENDINGS)
     pickled_job, launch, address, gpu = control.recv()
     try:
         job = pickle.loads(pickled_job)

@@ -1,4 +1,4 @@
-"""Turning Ctrl-C and SIGTERM into a request to save and stop."""
+"""Turning Ctrl-C, SIGTERM and SIGHUP into a request to save and stop."""
 
 import contextlib
 import signal
@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Iterator
 
+JOB_ENDINGS = (signal.SIGTERM, signal.SIGHUP)  # which a scheduler or a closed terminal may send to every process
 _ECHO_SECONDS = 1.0  # launchers pass on a signal that the whole process group has already had
 
 
@@ -29,6 +30,8 @@ def stop_on_signals() -> Iterator[StopRequest]:
     stop = StopRequest()
     with contextlib.ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in (signal.SIGINT, *JOB_ENDINGS):
+                if number == signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN:
+                    continue  # as under nohup
                 stack.callback(signal.signal, number, signal.signal(number, stop.ask) or signal.SIG_DFL)
         yield stop

@@ -11,7 +11,7 @@ from raymega.checkpoint.store import Store, run_of
 from raymega.config.decode import encode
 from raymega.config.recipe import recipe
 from raymega.engine.job import Job
-from raymega.engine.messages import Busy, Ended, Event, File, Loaded, Message, Metrics, Part, Start
+from raymega.engine.messages import Busy, Ended, Event, File, Loaded, Message, Metrics, Output, Part, Start
 from raymega.errors import DamagedCheckpoint, Interrupted, TrainingError
 from raymega.keys import derive
 from raymega.ownership.owner import Owner
@@ -20,11 +20,13 @@ from raymega.run.changes import Accepted, read_changes, write_changes
 from raymega.run.commits import Commits
 from raymega.run.folder import RunInfo, describe_run, read_info
 from raymega.run.kernels import kernels_of, masks_differ
+from raymega.run.logs import RankLogs
 from raymega.run.record import METRICS, Recorder
 from raymega.run.resume import Origin, find_origin
 from raymega.tracking.journal import read_records
 from raymega.tracking.mlflow import MlflowReporter, tracking_uri
 from raymega.tracking.pulse import PulseReporter
+from raymega.tracking.reporter import Status
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class Run:
         resumed = self._origin.folder is not None and not self._origin.branched
         self.info = describe_run(self.dir, job, f"{derive(repr(self.recipe)):016x}", resumed)
         self.recorder = Recorder(self.dir, owner.contested)
+        self.logs = RankLogs(self.dir)
         self.commits = Commits(job, self.store, self.recorder)
         self.tracking_uri = tracking_uri(str(self.dir)) if job.config.run.mlflow else None
         self.mlflow: MlflowReporter | None = None
@@ -125,6 +128,8 @@ class Run:
             self.commits.add(message)
         elif isinstance(message, File):
             self._file(message)
+        elif isinstance(message, Output):
+            self.logs.add(message.rank, message.data)
         elif isinstance(message, Busy) and self.pulse is not None:
             self.pulse.busy(message.activity)
         elif isinstance(message, Event):
@@ -157,6 +162,10 @@ class Run:
         saved = max(self.store.steps(), default=0)
         kept = f"saved at step {saved}; the same command continues" if saved else "before the first checkpoint"
         return Interrupted(f"interrupted, {kept}", signal)
+
+    def close(self, status: Status) -> None:
+        self.logs.close()
+        self.recorder.close(status)
 
     def summary(self) -> Summary:
         metrics = {key: value for record in self.recorder.recent() for key, value in record.items()}

@@ -98,7 +98,7 @@ class Driver:
                 for _ in range(self.rng.randint(1, 2)):
                     self._attempt()
             finally:
-                self.run.recorder.close("stopped")
+                self.run.close("stopped")
         finally:
             self.owner.release()
 
