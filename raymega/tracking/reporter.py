@@ -9,7 +9,7 @@ Status = Literal["finished", "stopped", "interrupted", "failed"]
 
 
 class Reporter(Protocol):
-    """Receives each line of the record as it is written. No method may block for long, or raise."""
+    """Receives each line of the record as it is written. No method may block for long."""
 
     def metrics(self, record: Record) -> None:
         """Take a line of metrics.jsonl. After a restart, steps since the last checkpoint come again."""
