@@ -7,11 +7,13 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from raymega.config import home
 from raymega.config.home import Home, read_home
 from raymega.config.load import dump_config, parse_yaml
 from raymega.data.tokenizer.load import MODEL_FILES
 from raymega.engine.job import Job
 from raymega.errors import CheckpointError, UserError
+from raymega.run import changes
 from raymega.run.record import EVENTS, METRICS
 from raymega.storage import Place, place
 from raymega.tracking import pulse
@@ -49,7 +51,8 @@ def refuse_foreign(run_dir: Place) -> None:
     if (entry := run_dir.stat()) and entry.size is not None:
         raise CheckpointError(f"run.dir={run_dir} is a file; name a folder")
     names = {entry.name for entry in run_dir.entries()}
-    if INFO not in names and (taken := sorted(names & {CONFIG, METRICS, EVENTS, TOKENIZER, REPORT, pulse.FILE})):
+    ours = {CONFIG, METRICS, EVENTS, TOKENIZER, REPORT, pulse.FILE, home.FILE, changes.FILE}
+    if INFO not in names and (taken := sorted(names & ours)):
         raise CheckpointError(f"{run_dir / taken[0]} is not from a raymega run; move it, or set another run.dir")
 
 

@@ -52,7 +52,7 @@ def find_origin(job: Job, damaged: dict[int, str], before: int | None = None) ->
             f"every checkpoint in {store.root} is damaged: {'; '.join(damaged[step] for step in order)}. "
             "Restore one from a backup, or set another run.dir to start again"
         )
-    _refuse_vanished(run_dir, store)
+    _refuse_vanished(run_dir, store, branched=job.config.run.branch_from is not None)
     if job.config.run.branch_from is None:
         return Origin(None, Progress(), [])
     if damaged:
@@ -61,14 +61,14 @@ def find_origin(job: Job, damaged: dict[int, str], before: int | None = None) ->
     return _origin(job, folder, read_manifest(folder), [], branched=True)
 
 
-def _refuse_vanished(run_dir: Place, store: Store) -> None:
+def _refuse_vanished(run_dir: Place, store: Store, branched: bool) -> None:
     """A folder with no checkpoint is new only if its record agrees."""
     saved = None
     for event in read_records(run_dir / EVENTS):
-        if event.get("event") == "checkpoint" or (event.get("event") == "start" and event.get("step")):
+        if event.get("event") == "checkpoint":
             saved = event["step"]
-        elif event.get("event") == "start":
-            saved = None
+        elif event.get("event") == "start" and not branched:  # a branch starts from another folder's checkpoint
+            saved = event["step"] or None
     root = store.root
     dangling = isinstance(root, LocalPlace) and root.path.is_symlink() and not root.path.exists()
     where = f"{root} is a link to a folder that is not there" if dangling else f"{root} has none"

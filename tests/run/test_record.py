@@ -43,6 +43,17 @@ def test_a_run_whose_checkpoints_have_gone_does_not_start_afresh(corpus, tmp_pat
     assert contents(folder) == before
 
 
+def test_a_branch_that_died_before_its_first_save_starts_again(corpus, tmp_path):
+    with open_run(tiny_job(corpus, run_dir=tmp_path / "trunk"), quiet=True) as run:
+        train_to(run, 2)
+    job = tiny_job(corpus, run_dir=tmp_path / "branch", run__branch_from=str(tmp_path / "trunk"))
+    for _ in range(2):
+        with open_run(job, quiet=True) as run:
+            run.next_start()
+            run.handle(LOADED)
+    assert column(tmp_path / "branch", "step") == [1, 2]
+
+
 def test_a_restart_reads_only_the_end_of_the_record(corpus, tmp_path, monkeypatch):
     job = tiny_job(corpus, run_dir=tmp_path, train__steps=10**6, run__dllogger="dllogger.json")
     with pytest.raises(KeyboardInterrupt), open_run(job, quiet=True) as run:
