@@ -40,6 +40,7 @@ def assemble(config: Config, corpus: Corpus, make_part: MakePart) -> Datasets:
         notes.append(_census(shard, documents) if used else f"{shard.prefix} has weight 0 and is not used.")
         for split in SPLITS:
             sources[split].append(_source(shard, documents[split], split, make_part, notes) if used else None)
+        shard.release()
     valid_weights = data.weights
     if corpus.eval_shards:
         sources["valid"], valid_weights = [], None
@@ -50,7 +51,10 @@ def assemble(config: Config, corpus: Corpus, make_part: MakePart) -> Datasets:
     test = _held_out(config, "test", sources["test"], data.weights)
     notes += _absences(data, valid)
     train = _training(config, sources["train"])
-    return Datasets(train, valid, test, corpus.vocab_size, corpus.tokenizer, corpus.fingerprint, tuple(notes))
+    shards = corpus.shards + corpus.eval_shards
+    return Datasets(
+        train, valid, test, corpus.vocab_size, corpus.tokenizer, corpus.fingerprint, tuple(notes), watched=shards
+    )
 
 
 def check_weights(data: DataConfig) -> None:

@@ -10,14 +10,17 @@ from raymega.config.schema import Config, DataConfig, DataFormat
 from raymega.data.files import formats
 from raymega.data.indexed import Shard
 from raymega.data.records import Records
+from raymega.data.seal import SMALL_BYTES
 from raymega.data.split import token_range
 from raymega.data.text_shard import TextShard, pack
-from raymega.data.tokenizer import Role, Tokenizer, load_tokenizer, recorded_tokenizer
+from raymega.data.tokenizer import Role, Tokenizer, load_tokenizer
+from raymega.data.tokenizer.record import ShardRecord, checked_record
 from raymega.errors import ConfigError, DataError
 
 # A shard of up to _SCAN_STRETCHES * _STRETCH_TOKENS tokens is checked whole, and a larger one in even stretches.
 _SCAN_STRETCHES = 128
 _STRETCH_TOKENS = 2**17
+_THOROUGH_SHARDS = 16  # a larger blend shares out the reading that this many would get
 _PREVIEW_TOKENS = 40
 _PROBED_DOCUMENTS = 64
 
@@ -42,7 +45,7 @@ def open_corpus(config: Config, *, tokenizer_needed_by: str | None = None) -> Co
         raise ConfigError("data.paths is empty; give the prefix of a .bin and .idx pair, as `raymega prepare` writes")
     kinds = formats(data)
     opened = {path: Shard(path) for path, kind in kinds.items() if kind == "indexed"}
-    recorded = {shard: recorded_tokenizer(shard.prefix) for shard in opened.values()}
+    recorded = {shard: _record(shard, thorough=len(kinds) <= _THOROUGH_SHARDS) for shard in opened.values()}
     tokenizer = agreed_tokenizer(data, [(shard, found) for shard, found in recorded.items() if found is not None])
     opened |= _text_shards({path: kind for path, kind in kinds.items() if kind != "indexed"}, data, tokenizer)
     shards = {f"data.paths[{number}]": opened[path] for number, path in enumerate(data.paths)}
@@ -54,19 +57,31 @@ def open_corpus(config: Config, *, tokenizer_needed_by: str | None = None) -> Co
             "set data.tokenizer to the one that made it"
         )
     num_ids, vocab_size = vocabulary_sizes(config.model.vocab_size, tokenizer, shards["data.paths[0]"].prefix)
-    for shard in every.values():
-        for _ in scan(shard, num_ids):
+    stretches = min(_SCAN_STRETCHES, max(1, _SCAN_STRETCHES * _THOROUGH_SHARDS // len(opened)))
+    fingerprints, notes = {}, []
+    for shard in opened.values():
+        for _ in scan(shard, num_ids, stretches):
             pass
-    fingerprint = {key: shard.fingerprint() for key, shard in every.items()}
-    notes: tuple[str, ...] = ()
+        record = recorded.get(shard)
+        fingerprints[shard] = record.shard if record else shard.fingerprint()
+        if tokenizer is not None and shard in recorded and record is None:
+            notes.append(preview(shard.prefix, shard.tokens, tokenizer))
+        shard.release()
+    fingerprint = {key: fingerprints[shard] for key, shard in every.items()}
     if tokenizer is not None:
         fingerprint["tokenizer"] = tokenizer.fingerprint
-        notes = tuple(
-            preview(shard.prefix, shard.tokens, tokenizer) for shard, found in recorded.items() if found is None
-        )
     return Corpus(
-        tuple(shards.values()), tuple(eval_shards.values()), tokenizer, num_ids, vocab_size, fingerprint, notes
+        tuple(shards.values()), tuple(eval_shards.values()), tokenizer, num_ids, vocab_size, fingerprint, tuple(notes)
     )
+
+
+def _record(shard: Shard, thorough: bool) -> ShardRecord | None:
+    """Return the shard's record. A file for which that has no whole digest gets one now, if it is small."""
+    record = checked_record(shard, thorough)
+    for watch in shard.watches.values():
+        if watch.seal.sha256 is None and watch.seal.size <= SMALL_BYTES:
+            watch.digest_whole()
+    return record
 
 
 def special_id(tokenizer: Tokenizer, role: Role, needed_by: str, remedy: str) -> int:
@@ -79,6 +94,7 @@ def special_id(tokenizer: Tokenizer, role: Role, needed_by: str, remedy: str) ->
 
 def read_ids(shard: Shard, start: int, stop: int, num_ids: int) -> NDArray[np.int64]:
     """Return a copy of a non-empty stretch of tokens, having checked that all are in `range(num_ids)`."""
+    shard.check_now_and_then()
     ids = shard.tokens[start:stop].astype(np.int64)
     unsigned = ids.view(np.uint64)  # a negative id becomes a huge one
     worst = int(unsigned.argmax())
@@ -104,9 +120,9 @@ def trailer_length(shard: Shard, tokenizer: Tokenizer) -> int:
     return int(closing_token(shard) in {tokenizer.special("eod"), tokenizer.special("sep")} - {None})
 
 
-def scan(shard: Shard, num_ids: int) -> Iterator[NDArray[np.int64]]:
+def scan(shard: Shard, num_ids: int, stretches: int = _SCAN_STRETCHES) -> Iterator[NDArray[np.int64]]:
     """Yield a small shard's ids, or evenly spread stretches of a large one's, having checked them."""
-    stride = max(_STRETCH_TOKENS, -(-shard.num_tokens // _SCAN_STRETCHES))
+    stride = max(_STRETCH_TOKENS, -(-shard.num_tokens // stretches))
     for start in range(0, shard.num_tokens, stride):
         shard.will_read(start, start + _STRETCH_TOKENS)
         yield read_ids(shard, start, start + _STRETCH_TOKENS, num_ids)
@@ -125,10 +141,10 @@ def _text_shards(kinds: dict[str, DataFormat], data: DataConfig, tokenizer: Toke
     return {path: TextShard(each, packed) for path, each in records.items()}
 
 
-def agreed_tokenizer(data: DataConfig, recorded: list[tuple[Shard, Tokenizer]]) -> Tokenizer | None:
+def agreed_tokenizer(data: DataConfig, recorded: list[tuple[Shard, ShardRecord]]) -> Tokenizer | None:
     """Return the tokenizer that the config names or the shards record, unless they disagree."""
-    for shard, tokenizer in recorded[1:]:
-        if tokenizer.fingerprint != recorded[0][1].fingerprint:
+    for shard, record in recorded[1:]:
+        if record.tokenizer != recorded[0][1].tokenizer:
             raise DataError(
                 f"{recorded[0][0].prefix} and {shard.prefix} were made with different tokenizers, so their ids mean "
                 "different things; prepare both with the same --tokenizer"
@@ -137,9 +153,9 @@ def agreed_tokenizer(data: DataConfig, recorded: list[tuple[Shard, Tokenizer]]) 
         for key, value in (("merges", data.merges), ("lowercase", data.lowercase)):
             if value is not None:
                 raise ConfigError(f"data.{key} describes data.tokenizer, which is not set; set that, or remove it")
-        return recorded[0][1] if recorded else None
+        return recorded[0][1].load_tokenizer() if recorded else None
     named = load_tokenizer(data.tokenizer, merges=data.merges, lowercase=data.lowercase)
-    if recorded and not named.extends(recorded[0][1]):
+    if recorded and not named.extends(recorded[0][1].load_tokenizer()):
         raise DataError(
             f"data.tokenizer={data.tokenizer} is not the tokenizer that {recorded[0][0].prefix} was made with; "
             "remove data.tokenizer to use the recorded one, or prepare the text again with this one"

@@ -1,11 +1,15 @@
 """Data files that are not Megatron shards: telling their format, and reaching them from any node."""
 
+import contextlib
 import os
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from raymega.config.schema import DataConfig, DataFormat
 from raymega.data.cache import Snapshot
+from raymega.data.seal import SMALL_BYTES, Seal, Watch
 from raymega.errors import ConfigError, DataError
 from raymega.storage import object_place, place
 
@@ -33,33 +37,54 @@ def _guess(path: str) -> DataFormat:
     return _SUFFIXES.get(Path(place(path).name).suffix.lower(), "indexed")
 
 
-@dataclass(frozen=True)
+@dataclass
 class DataFile:
     """A file on a disk or in object storage, as it was when the run opened it."""
 
     name: str
-    size: int
+    seal: Seal
     snapshot: Snapshot | None
+    _watch: Watch | None = field(default=None, repr=False, compare=False)  # this process's
 
     @classmethod
     def find(cls, path: str) -> "DataFile":
-        if remote := object_place(path):
-            snapshot = Snapshot.take(remote.parent, [remote.name])
-            if snapshot.files:
-                return cls(str(remote), snapshot.files[remote.name].size, snapshot)
-        elif os.path.isfile(path := os.path.expanduser(path)):
-            return cls(path, os.path.getsize(path), None)
-        raise DataError(f"there is no file {path}; correct data.paths or data.eval_paths")
+        remote = object_place(path)
+        snapshot = Snapshot.take(remote.parent, [remote.name]) if remote else None
+        name = str(remote) if remote else os.path.expanduser(path)
+        if not (snapshot.files if snapshot else os.path.isfile(name)):
+            raise DataError(f"there is no file {name}; correct data.paths or data.eval_paths")
+        watch = Watch(*_locate(name, snapshot))
+        if watch.seal.size <= SMALL_BYTES:
+            watch.digest_whole()
+        return cls(name, watch.seal, snapshot, watch)
 
-    def local(self) -> Path:
-        """Return where this node can read it."""
-        if self.snapshot:
-            return self.snapshot.fetch() / next(iter(self.snapshot.files))
-        if not os.path.isfile(self.name):
-            raise DataError(f"there is no file {self.name} on this node; put the data where every node can read it")
-        if os.path.getsize(self.name) != self.size:
-            raise self.changed()
-        return Path(self.name)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DataFile, (self.name, self.seal, self.snapshot)
 
-    def changed(self) -> DataError:
-        return DataError(f"{self.name} changed after the run opened it; start the run again")
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[Path]:
+        """Yield where this node can read it. A change, before the block or during it, raises `DataError`."""
+        path, name = _locate(self.name, self.snapshot)
+        if self._watch is None or self._watch.path != path:
+            self._watch = Watch(path, name, self.seal)
+        self._watch.check_read()
+        try:
+            yield Path(path)
+        except Exception:
+            self._watch.check_read()  # a change explains the error better
+            raise
+        self._watch.check_read()
+
+    def check_unchanged(self) -> None:
+        if self._watch is not None:
+            self._watch.check()
+
+
+def _locate(name: str, snapshot: Snapshot | None) -> tuple[str, str]:
+    """Return the file's path on this node, and what a message calls it."""
+    if snapshot:
+        copy = snapshot.fetch() / next(iter(snapshot.files))
+        return str(copy), f"{name} (copied to {copy})"
+    if not os.path.isfile(name):
+        raise DataError(f"there is no file {name} on this node; put the data where every node can read it")
+    return name, name

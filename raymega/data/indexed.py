@@ -1,10 +1,12 @@
 """Reader for Megatron's `.bin`/`.idx` pairs, in the current (MMIDIDX) and the old (TNTIDX) layout."""
 
+import contextlib
 import difflib
 import hashlib
 import mmap
 import os
 import struct
+import time
 from bisect import bisect_right
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from raymega.data.cache import Snapshot
+from raymega.data.mapping import MappedFile
+from raymega.data.seal import Seal, Watch
 from raymega.errors import DataError
 from raymega.storage import ObjectPlace, object_place
 
@@ -25,8 +29,7 @@ _OLD_HEADER = struct.Struct("<8s6Q")  # magic, version, dtype code, item size, s
 
 _PROBES = 128
 _PROBE_BYTES = 2**17
-
-Buffer = mmap.mmap | bytes
+_WATCH_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -41,11 +44,13 @@ class _Index:
 class Shard:
     """A memory-mapped corpus. Opening reads a few pages whatever its size, and nothing is ever written.
 
+    It is pickled with the seals of its files, so another process opens the same content or none.
+
     The format leaves `sizes` and `document_index` unaligned. NumPy copies such arrays whole in some calls,
     `searchsorted` among them, so slice them first.
     """
 
-    def __init__(self, prefix: str, snapshot: Snapshot | None = None) -> None:
+    def __init__(self, prefix: str, snapshot: Snapshot | None = None, seals: dict[str, Seal] | None = None) -> None:
         if remote := object_place(prefix):
             snapshot = snapshot or _find_objects(remote)
             name = min(snapshot.files).removesuffix(".bin")
@@ -53,10 +58,15 @@ class Shard:
         else:
             self.prefix = self._local = _find(prefix)
         self._snapshot = snapshot
-        self._idx, self._bin = _map(f"{self._local}.idx"), _map(f"{self._local}.bin")
-        if isinstance(self._bin, mmap.mmap) and hasattr(mmap, "MADV_RANDOM"):
-            self._bin.madvise(mmap.MADV_RANDOM)  # samples are shuffled, so read-ahead is wasted
-        index = _parse(self._idx, f"{self.prefix}.idx")
+        self.watches = {
+            suffix: Watch(self._local + suffix, self._name(suffix), seals[suffix] if seals else None)
+            for suffix in (".idx", ".bin")
+        }
+        self._idx, self._bin = map(_map, self.watches.values())
+        self._check_read()
+        self._checked_at = time.monotonic()
+        self._bin.advise(mmap.MADV_RANDOM)  # samples are shuffled, so read-ahead is wasted
+        index = _parse(self._idx.view(), f"{self.prefix}.idx")
         self._starts, self._start_unit = index.starts, index.start_unit
         self.sizes = index.sizes  # [sequences]
         self.document_index = index.document_index  # [documents + 1]; document d is sequences [d] to [d + 1]
@@ -64,13 +74,29 @@ class Shard:
         self.num_documents = len(self.document_index) - 1
         self.num_tokens = self.start(self.num_sequences - 1) + int(self.sizes[-1]) if self.num_sequences else 0
         self._check(index.dtype.itemsize)
-        self.tokens: NDArray[np.integer] = np.frombuffer(self._bin, index.dtype)  # [tokens]
+        self.tokens: NDArray[np.integer] = np.frombuffer(self._bin.view(), index.dtype)  # [tokens]
+        self.release()
 
-    def __reduce__(self) -> tuple[type["Shard"], tuple[str, Snapshot | None]]:
-        return Shard, (self.prefix, self._snapshot)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Shard, (self.prefix, self._snapshot, self.seals)
 
     def __repr__(self) -> str:
         return f"Shard({self.prefix!r})"
+
+    @property
+    def seals(self) -> dict[str, Seal]:
+        return {suffix: watch.seal for suffix, watch in self.watches.items()}
+
+    def check_unchanged(self) -> None:
+        for watch in self.watches.values():
+            watch.check()
+
+    def check_now_and_then(self) -> None:
+        """For those who read samples. The driver sees neither a node's own copy, nor a change that is undone."""
+        if time.monotonic() - self._checked_at >= _WATCH_SECONDS:
+            with contextlib.suppress(OSError):  # the mapping may well outlast a file system's bad moment
+                self.check_unchanged()
+            self._checked_at = time.monotonic()
 
     def start(self, sequence: int) -> int:
         """Return where a sequence begins in `tokens`. One past the last sequence gives `num_tokens`."""
@@ -84,9 +110,12 @@ class Shard:
 
     def will_read(self, start: int, stop: int) -> None:
         """Fetch these tokens in one request. With no read-ahead, each page would be one of its own."""
-        if isinstance(self._bin, mmap.mmap):
-            first = start * self.tokens.itemsize // mmap.PAGESIZE * mmap.PAGESIZE
-            self._bin.madvise(mmap.MADV_WILLNEED, first, stop * self.tokens.itemsize - first)
+        self._bin.advise(mmap.MADV_WILLNEED, start * self.tokens.itemsize, stop * self.tokens.itemsize)
+
+    def release(self) -> None:
+        """Give up the pages that were read so far, which add up in a large blend. They stay in the system's cache."""
+        for mapping in (self._idx, self._bin):
+            mapping.advise(mmap.MADV_DONTNEED)
 
     def fingerprint(self) -> str:
         """Digest the content: all of a file up to 16 MiB, and 16 MiB spread evenly over a larger one."""
@@ -101,7 +130,17 @@ class Shard:
             with open(self._local + suffix, "rb", buffering=0) as file:
                 for offset in offsets:
                     digest.update(os.pread(file.fileno(), _PROBE_BYTES, offset))
+        self._check_read()
         return digest.hexdigest()[:32]
+
+    def _name(self, suffix: str) -> str:
+        if self._snapshot is None:
+            return self._local + suffix
+        return f"{self.prefix.partition('?')[0]}{suffix} (copied to {self._local}{suffix})"
+
+    def _check_read(self) -> None:
+        for watch in self.watches.values():
+            watch.check_read()
 
     def _check(self, item_size: int) -> None:
         count, documents = self.num_sequences, self.document_index
@@ -172,19 +211,17 @@ def _advice(path: Path) -> str:
     return f"did you mean {' or '.join(map(str, near[:3]))}?" if near else "`raymega prepare` makes them from text"
 
 
-def _map(path: str) -> Buffer:
+def _map(watch: Watch) -> MappedFile:
     try:
-        with open(path, "rb") as file:
-            empty = os.fstat(file.fileno()).st_size == 0  # mmap refuses these
-            buffer: Buffer = b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        mapping = MappedFile(watch.path)
     except OSError as error:
-        raise DataError(f"{path} cannot be read: {error.strerror}") from None
-    if len(buffer) < 1024 and buffer[:23] == b"version https://git-lfs":
-        raise DataError(f"{path} is a Git LFS pointer, not the data; run `git lfs pull`")
-    return buffer
+        raise DataError(f"{watch.name} cannot be read: {error.strerror}") from None
+    if len(mapping) < 1024 and mapping.view()[:23] == b"version https://git-lfs":
+        raise DataError(f"{watch.name} is a Git LFS pointer, not the data; run `git lfs pull`")
+    return mapping
 
 
-def _parse(buffer: Buffer, path: str) -> _Index:
+def _parse(buffer: memoryview, path: str) -> _Index:
     if buffer[: len(_OLD_MAGIC)] == _OLD_MAGIC:
         return _parse_old(buffer, path)
     if not MAGIC.startswith(buffer[: len(MAGIC)]):
@@ -199,7 +236,7 @@ def _parse(buffer: Buffer, path: str) -> _Index:
     return _Index(dtype, sizes, starts, dtype.itemsize, documents)
 
 
-def _parse_old(buffer: Buffer, path: str) -> _Index:
+def _parse_old(buffer: memoryview, path: str) -> _Index:
     _, version, code, _, count, num_sizes, bounds = _header(_OLD_HEADER, buffer, path)
     dtype = _dtype(version, code, path)
     _check_length(buffer, path, _OLD_HEADER.size + 8 * (2 * (count + 1) + num_sizes + bounds))
@@ -210,7 +247,7 @@ def _parse_old(buffer: Buffer, path: str) -> _Index:
     return _Index(dtype, sizes, starts[:-1], 1, documents)
 
 
-def _header(layout: struct.Struct, buffer: Buffer, path: str) -> tuple[Any, ...]:
+def _header(layout: struct.Struct, buffer: memoryview, path: str) -> tuple[Any, ...]:
     if len(buffer) < layout.size:
         raise DataError(f"{path} is truncated: {len(buffer)} bytes is less than a header; copy or prepare it again")
     return layout.unpack_from(buffer)
@@ -224,7 +261,7 @@ def _dtype(version: int, code: int, path: str) -> np.dtype[Any]:
     return np.dtype(DTYPES[code])
 
 
-def _check_length(buffer: Buffer, path: str, *allowed: int) -> None:
+def _check_length(buffer: memoryview, path: str, *allowed: int) -> None:
     if len(buffer) not in allowed:
         raise DataError(
             f"{path} is {'truncated' if len(buffer) < max(allowed) else 'damaged'}: it has {len(buffer):,} bytes "

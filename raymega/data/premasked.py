@@ -20,7 +20,7 @@ from raymega.data.files import DataFile
 from raymega.data.sample import Sample
 from raymega.data.shuffle import permute
 from raymega.data.stream import Pick
-from raymega.errors import DataError
+from raymega.errors import DataError, StorageDown
 from raymega.keys import Draws, derive, fold
 
 BLOCK_TOKENS = 2**21  # with padding; a block then takes about 13 MB
@@ -93,8 +93,11 @@ def _opened(file: DataFile) -> Iterator[Any]:
     import h5py
 
     try:
-        with h5py.File(file.local(), "r", locking=False) as content:  # many network file systems have no locks
+        # Many network file systems have no locks.
+        with file.reading() as path, h5py.File(path, "r", locking=False) as content:
             yield content
+    except StorageDown:
+        raise
     except (OSError, KeyError, RuntimeError) as error:
         raise DataError(f"{file.name} cannot be read as HDF5 ({error}); copy or make it again") from None
 
@@ -111,10 +114,10 @@ def _shape(file: DataFile, content: Any, key: str) -> tuple[int, ...]:
 
 def _digest(file: DataFile) -> str:
     """A corpus has hundreds of files, so only a few stretches of each are read."""
-    digest = hashlib.sha256(str(file.size).encode())
-    with file.local().open("rb", buffering=0) as raw:
+    digest = hashlib.sha256(str(file.seal.size).encode())
+    with file.reading() as path, path.open("rb", buffering=0) as raw:
         for probe in range(_PROBES):
-            raw.seek(probe * max(0, file.size - _PROBE_BYTES) // (_PROBES - 1))
+            raw.seek(probe * max(0, file.seal.size - _PROBE_BYTES) // (_PROBES - 1))
             digest.update(raw.read(_PROBE_BYTES))
     return digest.hexdigest()[:32]
 

@@ -53,7 +53,7 @@ def strict_rows(file: DataFile, table: Table) -> Iterator[tuple[int, list[str]]]
 
 def _lines(file: DataFile) -> Iterator[tuple[int, str]]:
     try:
-        with file.local().open("rb") as raw:
+        with file.reading() as path, path.open("rb") as raw:
             encoding = detect_encoding(raw.read(HEAD_BYTES))
             raw.seek(0)
             for number, line in numbered_lines(raw, encoding):

@@ -1,7 +1,7 @@
 """What a task's data looks like to the engine."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Protocol, runtime_checkable
 
 import numpy as np
@@ -55,6 +55,13 @@ class Scorable(Protocol):
         """Take what the head predicted for each sample, in order. Runs on rank 0."""
 
 
+class Watched(Protocol):
+    """A file, or a few, that samples are read from while the run goes on."""
+
+    def check_unchanged(self) -> None:
+        """Raise `DataError` if the content is not what the run began with."""
+
+
 @dataclass(frozen=True)
 class Datasets:
     """A task's data, opened and checked."""
@@ -66,3 +73,4 @@ class Datasets:
     tokenizer: "Tokenizer | None"
     fingerprint: dict[str, str]  # changes with the content, not the place, of each source and of the tokenizer
     notes: tuple[str, ...] = ()  # what the user should read before training starts
+    watched: tuple[Watched, ...] = field(default=(), kw_only=True)  # checked before each commit

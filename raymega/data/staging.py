@@ -1,32 +1,23 @@
 """Making the files of a shard appear together or not at all."""
 
 import os
-import shutil
 import signal
-import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from raymega.data.scratch import scratch_folder
 from raymega.errors import DataError
 
 
 @contextmanager
 def staged(prefix: str) -> Iterator[str]:
     """Yield a scratch prefix. If the block succeeds, whatever it wrote as `SCRATCH.*` replaces `PREFIX.*`."""
-    target = Path(prefix)
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(prefix=f".{target.name}.partial-", dir=target.parent))
-    except OSError as error:
-        raise DataError(f"cannot write to the folder {target.parent}: {error.strerror}") from None
-    try:
+    with scratch_folder(Path(prefix)) as scratch:
         yield str(scratch / "new")
         with _signals_deferred():
             _publish(scratch, prefix)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _publish(scratch: Path, prefix: str) -> None:

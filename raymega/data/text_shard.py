@@ -2,9 +2,8 @@
 
 import hashlib
 import pickle
-import shutil
 import zlib
-from functools import partial
+from functools import lru_cache, partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ import numpy as np
 from raymega.data.cache import build_once, cache_folder
 from raymega.data.indexed import Shard
 from raymega.data.records import Records
+from raymega.data.seal import Seal, Watch, changed
 from raymega.data.shard_writer import ShardWriter
 from raymega.data.tokenizer import Tokenizer
 from raymega.errors import DataError
@@ -30,26 +30,30 @@ def pack(tokenizer: Tokenizer) -> bytes:
 class TextShard(Shard):
     """Each record is a document of one sentence, closed by the end-of-document token if there is one."""
 
-    def __init__(self, records: Records, tokenizer: bytes, key: str | None = None, digest: str | None = None) -> None:
-        """`key` and `digest` are those of the process that opened the file first."""
+    def __init__(
+        self, records: Records, tokenizer: bytes, key: str | None = None, seals: dict[str, Seal] | None = None
+    ) -> None:
+        """`key` and `seals` are those of the process that opened the file first."""
         key = key or _key(records, tokenizer)
+        self._arguments = records, tokenizer, key
         folder = cache_folder() / f"text-{key}"
-        built = build_once(
-            folder, _is_whole, partial(_tokenize, records, tokenizer), f"the tokens of {records.file.name}"
-        )
-        super().__init__(str(folder / "shard"))
+        build_once(folder, _is_whole, partial(_fill, records, tokenizer, seals), f"the tokens of {records.file.name}")
+        super().__init__(str(folder / "shard"), seals=seals)
         self.prefix = records.file.name
-        if digest and built and self.fingerprint() != digest:
-            shutil.rmtree(folder, ignore_errors=True)
-            raise records.file.changed()
-        self._arguments = records, tokenizer, key, digest or self.fingerprint()
+        if seals is None:
+            for watch in self.watches.values():
+                watch.digest_whole()
 
-    def __reduce__(self) -> Any:
-        return TextShard, self._arguments
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TextShard, (*self._arguments, self.seals)
+
+    def _name(self, suffix: str) -> str:
+        return f"{self._local}{suffix} (the tokens of {self._arguments[0].file.name})"
 
 
 def _key(records: Records, tokenizer: bytes) -> str:
-    status = records.file.local().stat()
+    with records.file.reading() as path:
+        status = path.stat()
     identity = _VERSION, records, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
     return hashlib.sha256(repr(identity).encode() + tokenizer).hexdigest()[:32]
 
@@ -58,8 +62,20 @@ def _is_whole(folder: Path) -> bool:
     return all((folder / f"shard.{suffix}").is_file() for suffix in ("bin", "idx"))
 
 
-def _tokenize(records: Records, packed: bytes, folder: Path) -> None:
-    tokenizer = pickle.loads(zlib.decompress(packed))
+def _fill(records: Records, packed: bytes, seals: dict[str, Seal] | None, folder: Path) -> None:
+    """Other tokens than the first process got never enter the cache, where this node's other processes would look."""
+    _tokenize(records, _unpack(packed), folder)
+    for suffix, seal in (seals or {}).items():
+        if not Watch(str(folder / f"shard{suffix}"), records.file.name).fits(seal):
+            raise changed(records.file.name)
+
+
+@lru_cache(1)  # a blend may have many files
+def _unpack(packed: bytes) -> Tokenizer:
+    return pickle.loads(zlib.decompress(packed))
+
+
+def _tokenize(records: Records, tokenizer: Tokenizer, folder: Path) -> None:
     eod, texts = tokenizer.special("eod"), iter(records)
     closing = [] if eod is None else [eod]
     with ShardWriter(str(folder / "shard"), tokenizer.vocab_size) as writer:

@@ -87,7 +87,7 @@ class Job:
         return {}
 
     def for_workers(self) -> "Job":
-        return replace(self, data=replace(self.data, tokenizer=None))
+        return replace(self, data=replace(self.data, tokenizer=None, watched=()))
 
 
 def plan_job(config: Config, task: Task | None = None) -> Job:

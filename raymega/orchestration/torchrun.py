@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from raymega.config.schema import ClusterConfig
+from raymega.data.unchanged import check_alike
 from raymega.engine.builder import building
 from raymega.engine.feed import Build, local_feed
 from raymega.engine.job import Job
@@ -156,6 +157,9 @@ def _process_group(job: Job) -> Iterator[Mesh]:
         if own:
             init_process_group(device, timeout)
         mesh = Mesh.build(device, config.layout, timeout)
+    fingerprints = [job.data.fingerprint] * size
+    dist.all_gather_object(fingerprints, job.data.fingerprint)
+    check_alike(config.data, fingerprints)
     yield mesh
     if own:  # not after an error: it would wait for peers that are inside a collective
         dist.destroy_process_group()

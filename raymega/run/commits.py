@@ -6,8 +6,10 @@ from collections import defaultdict
 from raymega.checkpoint.manifest import Manifest, StoredTensor
 from raymega.checkpoint.store import Store
 from raymega.config.decode import encode
+from raymega.data.unchanged import check_unchanged
 from raymega.engine.job import Job, Replay
 from raymega.engine.messages import Part
+from raymega.errors import DataError
 from raymega.run.record import Recorder
 from raymega.tracking.reporter import Record, scores
 
@@ -46,7 +48,11 @@ class Commits:
             if errors:
                 raise OSError(errors[0])
             self.recorder.sync()
+            check_unchanged(self.job.data)
             folder = self.store.commit(self._manifest(parts), self.token)
+        except DataError:
+            self.store.discard(step, self.token)
+            raise
         except OSError as error:
             self.last_error = str(error)
             self.store.discard(step, self.token)

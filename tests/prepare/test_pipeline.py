@@ -1,5 +1,6 @@
 import json
 import os
+import re
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -45,8 +46,11 @@ def decoded(prefix):
 
 
 def files(options):
-    folder = Path(options.out).parent
-    return {path.relative_to(folder): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+    """Return the output, without the times that its record holds."""
+    folder, times = Path(options.out).parent, re.compile(rb'"mtime_ns": \d+')
+    return {
+        path.relative_to(folder): path.is_file() and times.sub(b"", path.read_bytes()) for path in folder.rglob("*")
+    }
 
 
 def test_documents_come_back_in_order_and_the_report_counts_them(options):

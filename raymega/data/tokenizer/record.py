@@ -1,10 +1,12 @@
-"""The tokenizer that is kept beside a shard, in the folder `PREFIX.tokenizer`."""
+"""What is kept beside a shard, in the folder `PREFIX.tokenizer`: its tokenizer, and digests of both."""
 
-from operator import itemgetter
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from raymega.data.cache import Snapshot
 from raymega.data.indexed import Shard
+from raymega.data.seal import Seal, read_sha256
 from raymega.data.tokenizer.base import Tokenizer
 from raymega.data.tokenizer.load import load_tokenizer
 from raymega.errors import DataError
@@ -14,6 +16,20 @@ from raymega.versioned import read_versioned, write_versioned
 VERSION = 1
 
 
+@dataclass(frozen=True)
+class ShardRecord:
+    folder: str
+    shard: str  # its fingerprint
+    tokenizer: str  # its fingerprint
+    files: dict[str, Seal]  # by suffix; the first release wrote none
+
+    def load_tokenizer(self) -> Tokenizer:
+        tokenizer = load_tokenizer(self.folder)
+        if tokenizer.fingerprint != self.tokenizer:
+            raise DataError(f"the vocabulary in {self.folder} changed after the shard was made; {_remedy(self.folder)}")
+        return tokenizer
+
+
 def record_path(prefix: str) -> Path:
     """Return the file that ties the tokenizer in its folder to the shard."""
     return Path(f"{prefix}.tokenizer") / "raymega.json"
@@ -21,35 +37,62 @@ def record_path(prefix: str) -> Path:
 
 def record_tokenizer(prefix: str, tokenizer: Tokenizer) -> None:
     """Store the tokenizer that made the finished shard at `prefix`."""
-    path = record_path(prefix)
+    path, shard = record_path(prefix), Shard(prefix)
     tokenizer.save(path.parent)
+    files = {
+        suffix: asdict(replace(watch.seal, sha256=read_sha256(watch.path))) for suffix, watch in shard.watches.items()
+    }
     write_versioned(
-        LocalPlace(path), VERSION, {"shard": Shard(prefix).fingerprint(), "tokenizer": tokenizer.fingerprint}
+        LocalPlace(path), VERSION, {"shard": shard.fingerprint(), "tokenizer": tokenizer.fingerprint, "files": files}
     )
 
 
 def recorded_tokenizer(prefix: str) -> Tokenizer | None:
     """Return the tokenizer stored beside a shard, or None for a shard that another tool made."""
-    shard = Shard(prefix)
-    if not (remote := object_place(shard.prefix)):
-        path = record_path(shard.prefix)
-        return _read_record(shard, path, str(path.parent)) if path.is_file() else None
+    record = checked_record(Shard(prefix))
+    return record and record.load_tokenizer()
+
+
+def checked_record(shard: Shard, thorough: bool = True) -> ShardRecord | None:
+    """Return the shard's record, if it has one, having compared the two. The shard takes on its whole digests.
+
+    Unless `thorough`, the fingerprint of a shard whose files fit their seals is not computed again.
+    """
+    if (record := _find_record(shard.prefix)) is None:
+        return None
+    for suffix, seal in record.files.items():
+        watch = shard.watches[suffix]
+        if not watch.fits(seal):
+            raise DataError(
+                f"{watch.name} was replaced or damaged after it was prepared; restore it, {_remedy(record.folder)}"
+            )
+        watch.digest_whole(seal.sha256)
+    if (thorough or not record.files) and record.shard != shard.fingerprint():
+        raise DataError(
+            f"{shard.prefix}.bin or .idx was replaced after its tokenizer was recorded; {_remedy(record.folder)}"
+        )
+    return record
+
+
+def _find_record(prefix: str) -> ShardRecord | None:
+    if not (remote := object_place(prefix)):
+        path = record_path(prefix)
+        return _read_record(path, str(path.parent)) if path.is_file() else None
     record = record_path(remote.name)
     snapshot = Snapshot.take(remote.parent / record.parent.name, [record.name])
     if not snapshot.files:
         return None
     with snapshot.opened() as copy:
-        return _read_record(shard, copy / record.name, str(snapshot.folder))
+        return _read_record(copy / record.name, str(snapshot.folder))
 
 
-def _read_record(shard: Shard, path: Path, folder: str) -> Tokenizer:
-    remedy = f"run `raymega prepare` again, or delete {folder} and set data.tokenizer"
-    shard_fingerprint, tokenizer_fingerprint = read_versioned(
-        LocalPlace(path), VERSION, itemgetter("shard", "tokenizer"), remedy
-    )
-    if shard_fingerprint != shard.fingerprint():
-        raise DataError(f"{shard.prefix}.bin or .idx was replaced after its tokenizer was recorded; {remedy}")
-    tokenizer = load_tokenizer(folder)
-    if tokenizer.fingerprint != tokenizer_fingerprint:
-        raise DataError(f"the vocabulary in {folder} changed after the shard was made; {remedy}")
-    return tokenizer
+def _read_record(path: Path, folder: str) -> ShardRecord:
+    def build(data: dict[str, Any]) -> ShardRecord:
+        files = {suffix: Seal(**data["files"][suffix]) for suffix in (".bin", ".idx")} if "files" in data else {}
+        return ShardRecord(folder, data["shard"], data["tokenizer"], files)
+
+    return read_versioned(LocalPlace(path), VERSION, build, _remedy(folder))
+
+
+def _remedy(folder: str) -> str:
+    return f"run `raymega prepare` again, or delete {folder} and set data.tokenizer"

@@ -59,7 +59,8 @@ def load(config: Config) -> Datasets:
         fingerprint["tokenizer"] = tokenizer.fingerprint
         block = every[0].read(0, 1, tokenizer.vocab_size)
         notes.append(preview(block.file, block.ids[0, : block.lengths.item(0)], tokenizer))
-    return Datasets(train, valid, test, vocab_size, tokenizer, fingerprint, tuple(notes))
+    watched = tuple(each.file for each in every)
+    return Datasets(train, valid, test, vocab_size, tokenizer, fingerprint, tuple(notes), watched=watched)
 
 
 def _open(path: str) -> tuple[Files, Files]:
