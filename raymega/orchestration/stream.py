@@ -16,6 +16,7 @@ from raymega.data.sample import Dataset
 from raymega.engine.feed import StepData
 from raymega.engine.job import Job
 from raymega.orchestration.orders import Hungry
+from raymega.orchestration.packing import pack
 
 # Each window is one short execution, so Ray Data's scheduler is idle nearly all the time and memory stays flat.
 _FIRST_WINDOW_STEPS = 32
@@ -45,7 +46,7 @@ class _Steps(Datasource):
 
 def _builder(stored: ray.ObjectRef, share: Share, steps: list[tuple[int, range]]) -> Callable[[], list[pa.Table]]:
     def build() -> list[pa.Table]:
-        dataset = ray.get(stored)
+        dataset = pickle.loads(ray.get(stored))  # Ray would retry for ever if its own unpickling raised
         rows = [pickle.dumps(StepData(step, samples, share.load(dataset, samples), True)) for step, samples in steps]
         return [pa.table({"step": pa.array(rows, pa.large_binary())})]
 
@@ -59,7 +60,7 @@ def windows(job: Job, dataset: Dataset, request: Hungry) -> Iterator[list[bytes]
     context.execution_options.preserve_order = True
     context.enable_progress_bars = False
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-    stored = ray.put(dataset)  # once: SQuAD's is megabytes
+    stored = ray.put(pack(dataset))  # once: SQuAD's is megabytes
     step_tokens = job.config.train.global_batch * job.config.data.seq_len // request.share.num_replicas
     most = max(_TASKS, _WINDOW_TOKENS // max(1, step_tokens))
     steps, size = job.batches(request.step, request.samples), _FIRST_WINDOW_STEPS

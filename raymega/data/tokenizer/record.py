@@ -50,7 +50,7 @@ def record_tokenizer(prefix: str, tokenizer: Tokenizer) -> None:
 def recorded_tokenizer(prefix: str) -> Tokenizer | None:
     """Return the tokenizer stored beside a shard, or None for a shard that another tool made."""
     record = checked_record(Shard(prefix))
-    return record and record.load_tokenizer()
+    return None if record is None else record.load_tokenizer()
 
 
 def checked_record(shard: Shard, thorough: bool = True) -> ShardRecord | None:
