@@ -1,6 +1,6 @@
 """What it costs to open a blend of many shards under a limit of 1,024 open files, and whether it then trains.
 
-python benchmarks/blend.py gpt2-vocab.json [--shards 1000] [--tokens 1000000] [--unrecorded] [--train]
+python benchmarks/blend.py gpt2-vocab.json [--shards 1000] [--tokens 1000000] [--unrecorded] [--train [STEPS]]
 
 The shards hold random ids. To save disk space they are hard links to one, so its pages are in the system's cache.
 """
@@ -72,7 +72,7 @@ def main():
             "model": {"num_layers": 1, "hidden_size": 16, "num_heads": 2},
             "data": write_blend(folder, arguments),
             "train": {"steps": arguments.train or 1, "global_batch": 8},
-            "cluster": {"workers": 1},
+            "cluster": {"workers": 1, "threads_per_worker": 1},
             "run": {"dir": str(folder / "run")},
         }
         (file := folder / "job.yaml").write_text(json.dumps(config))
