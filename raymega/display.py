@@ -1,6 +1,7 @@
 """Sizes, durations, tables and other people's text, spelled for a reader."""
 
 from collections.abc import Sequence
+from typing import TextIO
 
 
 def format_bytes(count: int) -> str:
@@ -28,6 +29,7 @@ def format_value(value: object) -> str:
 
 def format_table(rows: Sequence[Sequence[str]]) -> list[str]:
     """Return a line for each row, with the columns aligned."""
+    rows = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
@@ -35,3 +37,21 @@ def format_table(rows: Sequence[Sequence[str]]) -> list[str]:
 def printable(text: str) -> str:
     """Spell out control characters, so that a file's text can neither end a comment nor steer a terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def printable_lines(text: str) -> str:
+    """Like `printable`, for a message of several lines."""
+    return "\n".join(map(printable, text.split("\n")))
+
+
+def say(text: str, file: TextIO | None = None) -> None:
+    """Print a message that may quote a user's files, paths or keys."""
+    print(printable_lines(text), file=file, flush=True)
+
+
+def spreadsheet_cell(value: object) -> object:
+    """Return what a CSV file should hold, so that a spreadsheet takes no text for a formula. Numbers stay numbers."""
+    if value is None or isinstance(value, int | float):
+        return value
+    text = printable_lines(str(value))
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -1,5 +1,7 @@
 """The exception family. The command line exits with status 2 on a `UserError` and 1 on any other."""
 
+from raymega.display import printable_lines
+
 MEMORY_ADVICE = (
     "Lower layout.micro_batch or set layout.recompute=full, neither of which changes what is learned; "
     "or spread the model with more workers or a higher layout.tensor"
@@ -8,6 +10,9 @@ MEMORY_ADVICE = (
 
 class RaymegaError(Exception):
     """Base of every error that raymega raises on purpose. Its message is complete without a traceback."""
+
+    def __str__(self) -> str:
+        return printable_lines(super().__str__())  # a message may quote a user's files, and Python prints it as it is
 
 
 class UserError(RaymegaError, ValueError):

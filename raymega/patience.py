@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TypeVar
 
+from raymega.display import printable
 from raymega.errors import ConfigError, StorageDown
 
 T = TypeVar("T")
@@ -68,7 +69,7 @@ def _repeat(action: Callable[[], T], may_pass: Callable[[OSError], bool], proble
                 advice = f"; {'make room' if _is_full(error) else 'check the address'}, or raise {_VARIABLE}"
                 raise StorageDown(f"{problem} for {waited:.0f} s ({error}){advice if seconds else ''}") from None
             if not failures:
-                logging.getLogger("raymega").warning(f"{problem}; trying for {seconds:g} s. {error}")
+                logging.getLogger("raymega").warning(printable(f"{problem}; trying for {seconds:g} s. {error}"))
         time.sleep(min(5.0, 0.1 * 2 ** min(failures, 6)))
         failures += 1
 

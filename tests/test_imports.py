@@ -11,7 +11,8 @@ import raymega
 
 ROOT = Path(raymega.__file__).parent
 ORDER = [
-    "errors keys display cores",
+    "keys display cores",
+    "errors",
     "patience",
     "storage",
     "text versioned ownership",

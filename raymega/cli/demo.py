@@ -6,6 +6,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from raymega.cli.arguments import Overrides
+from raymega.display import say
 
 if TYPE_CHECKING:
     from raymega.run.run import Summary
@@ -32,7 +33,7 @@ def demo(overrides: Overrides = None) -> None:
     config = load_config(_CONFIG, overrides or ())
     check(load_config(config, {"data.paths": config.data.paths or "to come"}))
     if not config.data.paths:
-        print("Training a tokenizer on Python's language reference, and writing shards.", flush=True)
+        say("Training a tokenizer on Python's language reference, and writing shards.")
         config = with_demo_text(config)
     _conclude(train(config))
 
@@ -46,15 +47,15 @@ def _conclude(summary: "Summary") -> None:
 
     folder = place(summary.dir)
     points = [(line["step"], line["loss"]) for line in read_records(folder / METRICS) if line.get("loss") is not None]
-    print(f"\nTraining loss\n{plot(points, min(100, shutil.get_terminal_size().columns), 14)}\n")
+    say(f"\nTraining loss\n{plot(points, min(100, shutil.get_terminal_size().columns), 14)}\n")
     if summary.tracking_uri is not None and summary.tracking_uri.startswith("sqlite"):
-        print(f"Open MLflow:\n  {_command('mlflow')} ui --backend-store-uri {shlex.quote(summary.tracking_uri)}")
+        say(f"Open MLflow:\n  {_command('mlflow')} ui --backend-store-uri {shlex.quote(summary.tracking_uri)}")
     elif summary.tracking_uri is not None:
-        print(f"Open MLflow at {summary.tracking_uri}")
+        say(f"Open MLflow at {summary.tracking_uri}")
     raymega = _command("raymega")
     run = shlex.quote(str(folder))
-    print(f"Look inside:\n  {raymega} inspect {run} --step 1\n  open {folder / REPORT} in a browser")
-    print(
+    say(f"Look inside:\n  {raymega} inspect {run} --step 1\n  open {folder / REPORT} in a browser")
+    say(
         "Train on your own text (.txt, .jsonl, .csv or .parquet):\n"
         f"  {raymega} prepare my-text/ --out corpus/mine --train-tokenizer wordpiece --vocab-size 16000 --sentences\n"
         f"  {raymega} train {shlex.quote(str(folder / CONFIG))} data.paths=corpus/mine run.dir=runs/mine"

@@ -3,14 +3,20 @@
 import contextlib
 import os
 import sys
+import traceback
 from collections.abc import Iterator
+from pathlib import Path
 
+from raymega.display import say
 from raymega.errors import Interrupted, RaymegaError, UserError
 
 
 @contextlib.contextmanager
 def exit_status() -> Iterator[None]:
-    """Exit with 2 for the user's mistake, 128 plus the number of a signal, and 1 for any other failure."""
+    """Exit with 2 for the user's mistake, 128 plus the number of a signal, and 1 for any other failure.
+
+    An exception that was not raised on purpose is a bug, in raymega or in a task, and shows its traceback.
+    """
     try:
         yield
     except Interrupted as error:
@@ -20,13 +26,27 @@ def exit_status() -> Iterator[None]:
     except RaymegaError as error:
         # An error with a cause arose in this rank alone.
         _exit(f"raymega: error: {error}", 2 if isinstance(error, UserError) else 1, error.__cause__ is not None)
-    except (PermissionError, FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
-        if error.filename is None:
-            raise
-        _exit(f"raymega: error: {error.filename}: {error.strerror}; check the path and its permissions", 2, True)
+    except Exception as error:
+        if isinstance(error, OSError) and _is_a_wrong_path(error):
+            _exit(f"raymega: error: {error.filename}: {error.strerror}; check the path and its permissions", 2, True)
+        _exit(traceback.format_exc().rstrip(), 1, True)
+
+
+def _is_a_wrong_path(error: OSError) -> bool:
+    """Permissions are the user's to mend. A file that is missing is so only if the command line named it."""
+    if not isinstance(error.filename, str | os.PathLike):
+        return False
+    if isinstance(error, PermissionError):
+        return True
+    path = Path(os.path.realpath(error.filename))
+    words = [word for argument in sys.argv[1:] for word in (argument, argument.partition("=")[2]) if word]
+    named = [Path(os.path.realpath(os.path.expanduser(word))) for word in words]
+    if isinstance(error, NotADirectoryError):
+        return any(path.is_relative_to(each) and not each.is_dir() for each in named)
+    return isinstance(error, FileNotFoundError | IsADirectoryError) and path in named
 
 
 def _exit(message: str, status: int, own: bool = False) -> None:
     if os.environ.get("LOCAL_RANK", "0") == "0" or own:  # under torchrun, every rank finds the same mistake
-        print(message, file=sys.stderr, flush=True)
+        say(message, sys.stderr)
     raise SystemExit(status)

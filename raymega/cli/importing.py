@@ -10,7 +10,7 @@ import typer
 
 from raymega.cli.arguments import Json
 from raymega.config.schema import Config
-from raymega.display import printable
+from raymega.display import printable, say
 from raymega.errors import UserError
 
 
@@ -37,7 +37,7 @@ def import_(
     except UserError as error:
         raise UserError(printable(str(error))) from None
     if write(render(draft, config, file), out, force):
-        print(f"raymega: replaced the earlier {out}", file=sys.stderr)
+        say(f"raymega: replaced the earlier {out}", sys.stderr)
     parts = draft, config, file, str(out)
     print(json.dumps(report_data(*parts), indent=2) if as_json else report(*parts))
 
@@ -61,7 +61,7 @@ def config_from_flags(arguments: list[str]) -> Config:
     config = finish(draft, "megatron")
     if os.environ.get("RANK", "0") == "0":
         for warning in warnings(draft):
-            print(f"raymega: {warning}", file=sys.stderr)
+            say(f"raymega: {warning}", sys.stderr)
     return load_config(config, overrides)
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from raymega.cli.arguments import ConfigFile, Json, Overrides
+from raymega.display import say
 
 if TYPE_CHECKING:
     from raymega.planner.plan import Plan
@@ -32,9 +33,9 @@ def plan(
     if as_json:
         print(json.dumps(made.as_dict() | ({"dry_run": _play(made)} if dry_run else {})))
         return
-    print(describe(made), flush=True)
+    say(describe(made))
     if dry_run:
-        print(f"\n{_play(made)}")
+        say(f"\n{_play(made)}")
 
 
 def _play(made: "Plan") -> str:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from raymega.cli.arguments import ConfigFile, Json, Overrides
 from raymega.cli.output import show
+from raymega.display import say
 from raymega.errors import TrainingError
 
 if TYPE_CHECKING:
@@ -27,8 +28,8 @@ def drill(config: ConfigFile, overrides: Overrides = None, as_json: Json = False
     from raymega.config.load import load_config
     from raymega.rehearsal import drill
 
-    say = partial(print, flush=True, file=sys.stderr if as_json else sys.stdout)
-    _conclude(drill.drill(load_config(config, overrides or ()), say), [], as_json)
+    tell = partial(say, file=sys.stderr if as_json else sys.stdout)
+    _conclude(drill.drill(load_config(config, overrides or ()), tell), [], as_json)
 
 
 def _conclude(comparison: "Comparison", lines: list[str], as_json: bool) -> None:

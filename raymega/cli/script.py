@@ -12,6 +12,7 @@ from raymega.config.architecture import Architecture
 from raymega.config.load import load_config, parse_overrides
 from raymega.config.locate import names_config, run_folder
 from raymega.config.schema import Config, SweepConfig
+from raymega.display import say
 from raymega.errors import ConfigError
 from raymega.orchestration.sweep import sweep
 from raymega.orchestration.train import train
@@ -40,7 +41,7 @@ def run_experiment(config: Config, presets: Mapping[str, Config] | None = None, 
         if {"-h", "--help"} & set(sys.argv[1:]):
             choice = f" [--preset {'|'.join(presets)}]" if presets else ""
             print(sys.modules["__main__"].__doc__)
-            print(f"usage: python {sys.argv[0]}{choice} [CONFIG.yaml] [section.key=value ...]")
+            say(f"usage: python {sys.argv[0]}{choice} [CONFIG.yaml] [section.key=value ...]")
             return
         config, arguments = _choose(config, presets, sys.argv[1:]) if presets else (config, sys.argv[1:])
         if arguments and "=" not in arguments[0] and names_config(arguments[0]):
@@ -82,11 +83,10 @@ def _trial(config: Config, overrides: dict[str, Any]) -> Config:
     if config.sweep.space:
         changes |= {"train.global_batch": config.train.global_batch, "sweep.trials": 3}
     trial = load_config(config, changes | overrides)
-    print(
+    say(
         f"No data.paths was given, so this is a trial on the demo text: {trial.train.steps} steps of "
         f"{trial.train.global_batch} x {trial.data.seq_len} tokens. For the real job, "
         f"add data.paths={'FILE' if trial.task.kind == 'squad' else 'PREFIX'}.",
-        flush=True,
     )
     model, memory = Architecture.of(trial, VOCAB_SIZE), psutil.virtual_memory().available
     layer = model.hidden_size * (4 * model.hidden_size + (3 if model.gated else 2) * model.ffn_size)
@@ -94,10 +94,9 @@ def _trial(config: Config, overrides: dict[str, Any]) -> Config:
     needed = _BYTES_PER_PARAMETER * layer * model.num_layers
     if needed > 0.6 * memory and "model.num_layers" not in overrides:
         layers = 2 if 2 * needed / model.num_layers < 0.6 * memory else 1  # the same each time, so that a rerun resumes
-        print(
+        say(
             f"The model needs about {needed / 2**30:.0f} GiB to train, too much for this machine, "
             f"so the trial shrinks it from {model.num_layers} layers to {layers}.",
-            flush=True,
         )
         trial = load_config(trial, {"model.num_layers": layers})
     return with_demo_text(trial)

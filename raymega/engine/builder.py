@@ -22,6 +22,7 @@ from multiprocessing.connection import Connection
 import torch
 
 from raymega.data.batch import MicroBatch
+from raymega.display import say
 from raymega.engine.feed import BatchRequest, Build, build_batches
 from raymega.engine.job import Job
 
@@ -93,7 +94,7 @@ def building(job: Job) -> Iterator[Build]:
         pickled_job = pickle.dumps(job.for_workers())
     except Exception as error:
         if os.environ.get("RANK", "0") == "0":
-            print(f"Each rank builds its own batches, which can slow a GPU's steps: {error}.", flush=True)
+            say(f"Each rank builds its own batches, which can slow a GPU's steps: {error}.")
     else:
         with BatchBuilder(job, pickled_job) as builder:
             yield builder.build

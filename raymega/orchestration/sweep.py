@@ -11,6 +11,7 @@ from raymega.config.load import ConfigSource, Overrides, dump_config, load_confi
 from raymega.config.locate import run_folder
 from raymega.config.recipe import recipe
 from raymega.config.schema import Config
+from raymega.display import say
 from raymega.engine.job import Job, plan_job
 from raymega.engine.messages import loss_name
 from raymega.errors import ConfigError, Interrupted, TrainingError, UserError
@@ -96,7 +97,7 @@ class _Driver:
             params={key: value for key, value in self.definition.items() if key not in self.config.sweep.space},
             tags={"raymega.version": __version__, "raymega.run_dir": str(self.ledger.dir)},
             history=lambda after: list(self._records),
-            warn=_say,
+            warn=say,
         )
 
     def _run_trials(self, done: int, stop: StopRequest) -> None:
@@ -113,7 +114,7 @@ class _Driver:
             if concurrency > 1 and not capacity.gpu and self.config.cluster.threads_per_worker == "auto":
                 self.config = load_config(self.config, {"cluster.threads_per_worker": 1})  # trials share the cores
             rungs = ", ".join(f"{rung:,}" for rung in self.ladder.rungs)
-            _say(
+            say(
                 f"{self.space.num_trials} trials ({done} done before), {concurrency} at a time"
                 + (f", of {self.ladder.budget:,} samples each. " if self.ladder.budget else ". ")
                 + (f"They are compared at {rungs} samples." if rungs else "None will be stopped early.")
@@ -146,7 +147,7 @@ class _Driver:
             if number not in self._begun and trials[number].status in ("pending", "failed"):
                 self._begun.add(number)
                 self.ledger.save(trial := replace(trials[number], status="pending", note=""))
-                _say(f"{trial.name} starts: {' '.join(f'{k}={results.show(v)}' for k, v in trial.values.items())}")
+                say(f"{trial.name} starts: {' '.join(f'{k}={results.show(v)}' for k, v in trial.values.items())}")
                 return trial
         return None
 
@@ -155,12 +156,12 @@ class _Driver:
         if crash is not None and trial.status == "pending":
             self.ledger.save(trial := replace(trial, status="failed", note=crash))
         score = "" if trial.score is None else f", {self.ledger.metric} {trial.score:.4f}"
-        _say(f"{trial.name} {trial.status} at step {trial.steps}{score}{f': {trial.note}' if trial.note else ''}")
+        say(f"{trial.name} {trial.status} at step {trial.steps}{score}{f': {trial.note}' if trial.note else ''}")
 
     def _conclude(self, mirror: MlflowReporter | None) -> SweepResult:
         trials, axes, metric, folder = self.ledger.ranked(), self.space.axes, self.ledger.metric, self.ledger.dir
         table, best = results.rows(trials, axes, metric), trials[0]
-        _say(f"\n{results.as_text(table)}\n")
+        say(f"\n{results.as_text(table)}\n")
         if best.status != "finished":
             mistake = all(trial.status in ("invalid", "diverged") for trial in trials)
             raise (ConfigError if mistake else TrainingError)(f"no trial finished; {best.name}: {best.note}")
@@ -179,9 +180,9 @@ class _Driver:
                 mirror.attach_file(name, data)
         if mirror is not None:
             mirror.metrics(record)
-        _say("\n".join([*result.warnings, f"Early stopping saved {result.saved_share:.0%} of the steps."]))
+        say("\n".join([*result.warnings, f"Early stopping saved {result.saved_share:.0%} of the steps."]))
         command = "raymega train" if self.task is None else "python YOUR_SCRIPT.py"
-        _say(f"The plot is {folder / 'sweep.png'}. Train the best with:\n  {command} {shlex.quote(result.best_config)}")
+        say(f"The plot is {folder / 'sweep.png'}. Train the best with:\n  {command} {shlex.quote(result.best_config)}")
         return result
 
     def _best_yaml(self, best: Trial) -> bytes:
@@ -190,7 +191,3 @@ class _Driver:
         return (
             f"# The best of the sweep: {best.name}, {self.ledger.metric} {best.score}\n{dump_config(config)}".encode()
         )
-
-
-def _say(message: str) -> None:
-    print(message, flush=True)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from raymega.display import format_table, format_value
+from raymega.display import format_table, format_value, printable, spreadsheet_cell
 from raymega.search.ledger import Trial
 from raymega.search.space import Axis
 
@@ -39,17 +39,21 @@ def rows(trials: Sequence[Trial], axes: Sequence[Axis], metric: str) -> list[lis
 
 
 def as_csv(table: list[list[Any]]) -> bytes:
-    csv.writer(text := io.StringIO()).writerows(table)
+    csv.writer(text := io.StringIO()).writerows(map(spreadsheet_cell, row) for row in table)
     return text.getvalue().encode()
 
 
 def as_text(table: list[list[Any]]) -> str:
-    cells = [[show(cell).partition("\n")[0][:100] for cell in row] for row in table]
+    cells = [[show(_first_line(cell))[:100] for cell in row] for row in table]
     return "\n".join(format_table(cells))
 
 
+def _first_line(cell: Any) -> Any:
+    return cell.partition("\n")[0] if isinstance(cell, str) else cell
+
+
 def show(value: Any) -> str:
-    return "-" if value is None else format_value(value)
+    return "-" if value is None else printable(format_value(value))
 
 
 def edge_warnings(best: Trial, axes: Sequence[Axis]) -> list[str]:
@@ -70,7 +74,7 @@ def plot(trials: Sequence[Trial], axes: Sequence[Axis], metric: str) -> bytes:
         panels = figure.subplots(1, len(axes), sharey=True, squeeze=False)[0]
         for panel, axis in zip(panels, axes, strict=True):
             _draw(panel, axis, trials)
-        panels[0].set_ylabel(f"{metric} at the last evaluation")
+        panels[0].set_ylabel(f"{printable(metric)} at the last evaluation")
         figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
         figure.savefig(image := io.BytesIO(), format="png", dpi=120)
     return image.getvalue()
@@ -90,5 +94,5 @@ def _draw(panel: Any, axis: Axis, trials: Sequence[Trial]) -> None:
         panel.set_xscale("log")
         panel.xaxis.set_major_formatter("{x:g}")
         panel.xaxis.set_minor_formatter("")
-    panel.set_xlabel(axis.key)
+    panel.set_xlabel(printable(axis.key))
     panel.grid(alpha=0.3)

@@ -9,7 +9,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from raymega.display import format_duration
+from raymega.display import format_duration, printable_lines
 from raymega.tracking.pace import Pace
 from raymega.tracking.reporter import Record, Status, scores
 
@@ -119,7 +119,7 @@ class ConsoleReporter:
 
     def _print(self, line: str, style: str = "") -> None:
         encoding = self._console.encoding
-        printable = line.encode(encoding, "backslashreplace").decode(encoding)
+        printable = printable_lines(line).encode(encoding, "backslashreplace").decode(encoding)
         self._console.print(Text(printable, style), soft_wrap=True)
 
 
