@@ -1,6 +1,7 @@
 """`raymega export`: the folder appears, checked, or not at all."""
 
 import contextlib
+import errno
 import importlib.util
 import json
 import os
@@ -9,9 +10,6 @@ import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-from safetensors.numpy import save_file
 
 from raymega.checkpoint.manifest import read_manifest
 from raymega.config.architecture import Architecture
@@ -21,9 +19,12 @@ from raymega.convert.source import WORDS
 from raymega.data.tokenizer import load_tokenizer
 from raymega.errors import CheckpointError, UserError
 from raymega.exporter.target import choose_target, config_of
-from raymega.exporter.tensors import Arrays, tensors_of
+from raymega.exporter.tensors import tensors_of
 from raymega.exporter.tokenizer import special_ids, write_tokenizer
+from raymega.exporter.weights_file import write_weights
 from raymega.storage import LocalPlace, place
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,8 @@ def export(run: str | os.PathLike[str], out: str | os.PathLike[str]) -> Exported
     dtype = "float64" if manifest.tensors[f"weights/{WORDS}"].dtype == "F64" else "float32"
     described = config_of(target, model, config.data.seq_len) | special_ids(tokenizer, target) | {"dtype": dtype}
     with _draft(final) as draft:
-        _write_model(draft, described, tensors_of(source, model, target))
+        (draft / "config.json").write_text(json.dumps(described, indent=2) + "\n")
+        write_weights(draft / "model.safetensors", tensors_of(source, model, target))
         if tokenizer is not None:
             write_tokenizer(tokenizer, target, model.max_positions, draft)
             check_tokenizer(draft, target, tokenizer)
@@ -75,18 +77,25 @@ def _vacant(out: str | os.PathLike[str]) -> Path:
 @contextlib.contextmanager
 def _draft(final: Path) -> Iterator[Path]:
     draft = final.with_name(f".{final.name}.partial-{uuid.uuid4().hex[:8]}")
+    new_parents = [parent for parent in final.parents if not os.path.exists(parent)]
     try:
-        draft.mkdir(parents=True)
-    except OSError as error:
-        raise UserError(f"--out {final} cannot be written ({error.strerror}); name another folder") from None
-    try:
+        try:
+            draft.mkdir(parents=True)
+        except OSError as error:
+            raise _unwritable(final, error) from None
         yield draft
         draft.replace(final)
+    except OSError as error:
+        if error.errno in _NO_ROOM:
+            raise _unwritable(final, error) from None
+        raise
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+        for parent in new_parents:
+            with contextlib.suppress(OSError):
+                parent.rmdir()  # unless it holds the export
 
 
-def _write_model(folder: Path, config: dict[str, Any], tensors: Arrays) -> None:
-    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-    shutil.copymode(folder / "config.json", folder / "model.safetensors")  # the library lets only the owner read it
+def _unwritable(final: Path, error: OSError) -> UserError:
+    remedy = "make room there, or name another folder" if error.errno in _NO_ROOM else "name another folder"
+    return UserError(f"--out {final} cannot be written ({error.strerror}); {remedy}")

@@ -34,7 +34,7 @@ def write_tokenizer(tokenizer: Tokenizer, target: Target, max_length: int | None
             backend.post_processor = _pair_template(tokenizer)
         elif _starts_with_cls(backend, tokenizer):
             backend.post_processor = TemplateProcessing(single="$A", pair="$A $B:1")
-        backend.save(str(described))
+        described.write_text(backend.to_str(pretty=True), encoding="utf-8")  # `save` would hide an OSError
     elif target.is_bert:
         raise CheckpointError("a SentencePiece .model cannot carry BERT's pair template; train with a tokenizer.json")
 
