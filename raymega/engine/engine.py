@@ -15,13 +15,14 @@ from raymega.engine.kernels import choose_kernels
 from raymega.engine.process import choose_micro_batch
 from raymega.engine.stages import build_stages, count_parameters
 from raymega.engine.stopwatch import Stopwatch
-from raymega.errors import CheckpointError
+from raymega.errors import CheckpointError, UserError
 from raymega.keys import derive
 from raymega.model.flops import useful_flops
 from raymega.model.init import initialise
 from raymega.model.inputs import DropoutPlan, to_inputs
 from raymega.model.kernels.choice import Kernels
 from raymega.model.layers import Vocabulary, casting_once
+from raymega.model.loss import MISUSED_OBJECTIVE, count_misuses, watching_objectives
 from raymega.model.transformer import Carry, Scores, Transformer
 from raymega.optim.layerwise import OPTIMIZERS
 from raymega.optim.norms import squared_norms
@@ -116,11 +117,17 @@ class Engine:
                 output = self._forward(stage, batch, weights * (not batch.filler), carry)
             if not isinstance(output, Scores):
                 return output
+            if not output.objective.requires_grad:
+                raise UserError("the objective of the task's head has no gradient; do not detach it")
             if not batch.filler:
                 sums.add_(torch.stack([output.sums[term].detach() for term in terms]))
             return (output.objective,)
 
-        with self.stopwatch("passes"), casting_once(self._vocabularies):
+        with (
+            self.stopwatch("passes"),
+            casting_once(self._vocabularies),
+            watching_objectives(self._vocabularies) as uses,
+        ):
             if self._pipeline is not None:
                 self._pipeline.run(forward, len(batches))
             for number in range(len(batches) if self._pipeline is None else 0):
@@ -131,8 +138,12 @@ class Engine:
         work = [sum(b.num_tokens for b in batches), sum(useful_flops(self.job.model, b) for b in batches)]
         once = torch.cat([self._vector(work), sums, counts * (self.mesh.data.rank == 0)]) * self._reports
         with self.stopwatch("totals"):
-            totals = self.mesh.world.sum(torch.cat([self._squared_norm()[None], once, self._vector(shared)]))
-            squared, tokens, flops, *rest = totals.tolist()
+            # Negative for a fault, since a dry run reads 1 for every total.
+            soundness = -count_misuses(uses).double()[None] if uses else self._vector([0.0])
+            totals = self.mesh.world.sum(torch.cat([soundness, self._squared_norm()[None], once, self._vector(shared)]))
+            sound, squared, tokens, flops, *rest = totals.tolist()
+        if sound < 0:
+            raise UserError(MISUSED_OBJECTIVE)
         losses = _means(terms, rest, rest[len(terms) :])
         return Measured(losses, math.sqrt(squared) / scale, round(tokens), flops, rest[2 * len(terms) :])
 

@@ -97,6 +97,7 @@ class Vocabulary(Layer):
         self.first = spec.local_offset(tensor)[0]
         self.num_real = max(0, min(len(self.weight), model.vocab_size - self.first))  # rows that are not padding
         self.casts: dict[torch.dtype, Tensor] | None = None  # see `casting_once`
+        self.objectives: list[Any] | None = None  # see `loss.watching_objectives`
 
     def cast(self, dtype: torch.dtype) -> Tensor:
         """Return the matrix in the activations' type, outside autograd."""

@@ -1,5 +1,7 @@
 """Cross-entropy over a split vocabulary that never holds all the logits, and takes its gradients as it goes."""
 
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,12 +10,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from raymega.data.batch import split_evenly
+from raymega.errors import UserError
 from raymega.model.kernels.choice import Kernels
 from raymega.model.kernels.exponentials import compiled_exponentiate, exponentiate_in_place
 from raymega.model.kernels.products import add_outer_sum, product
 from raymega.model.kernels.scatter import add_rows
 from raymega.model.layers import Vocabulary, gradient_of
 from raymega.model.sizes import CPU_CHUNK, CPU_TILE, GPU_CHUNK
+
+MISUSED_OBJECTIVE = (
+    "the task's head scales, drops or repeats a result of token_losses, which would give a wrong gradient. Add the "
+    "first result to the objective once, as it is, and put any factor in the `weight` argument. The second result is "
+    "only for reporting, and so is a call under torch.no_grad()"
+)
 
 
 def token_losses(
@@ -22,11 +31,55 @@ def token_losses(
     """Return `weight` times the summed loss, and each token's loss. Rows with label -1, or none, count for nothing.
 
     The gradients of the matrix and the bias are added in place during this call, so the first result must reach
-    `backward` unscaled. Collective over the tensor group.
+    `backward` once and unscaled, and the second not at all; anything else raises `UserError` before the update.
+    Collective over the tensor group.
     """
+    if weight.numel() != 1:
+        raise UserError(f"the weight of token_losses must be one number, not {weight.numel()}; call it for each weight")
+    if bias is not None and bias.grad_fn is not None:
+        raise UserError("the bias of token_losses must be a parameter itself, not a tensor computed from one")
     padded, softmax = F.pad(labels, (0, len(x) - len(labels)), value=-1), _Softmax(vocabulary, bias, kernels)
-    objective, losses = _TokenLosses.apply(x, softmax, padded, weight, torch.is_grad_enabled())
+    use = _begin_use(weight.detach().to(x.device, non_blocking=True), vocabulary) if torch.is_grad_enabled() else None
+    # With the matrix as an input, `backward` is called even where `x` needs no gradient.
+    objective, losses = _TokenLosses.apply(x, weight, vocabulary.weight, softmax, padded, use)
     return objective, losses[: len(labels)]
+
+
+@dataclass
+class ObjectiveUse:
+    """What `backward` made of one call of `token_losses`."""
+
+    weight: Tensor
+    watched: bool  # whether a step will check it; otherwise `backward` does, and waits for the device
+    factor: Tensor | None = None  # the gradient that reached the first result
+
+
+def _begin_use(weight: Tensor, vocabulary: Vocabulary) -> ObjectiveUse:
+    use = ObjectiveUse(weight, watched=vocabulary.objectives is not None)
+    if vocabulary.objectives is not None:
+        vocabulary.objectives.append(use)
+    return use
+
+
+def count_misuses(uses: Sequence[ObjectiveUse]) -> Tensor:
+    """Return, on the device, how many calls added a gradient that the objective does not have."""
+    weights = torch.stack([use.weight.reshape(()) for use in uses])
+    factors = torch.stack([use.weight.new_zeros(()) if use.factor is None else use.factor for use in uses])
+    is_one = (factors - 1).abs() <= 4 * torch.finfo(torch.float32).eps
+    return (~is_one & (weights != 0)).sum()
+
+
+@contextlib.contextmanager
+def watching_objectives(vocabularies: Sequence[Vocabulary]) -> Iterator[list[ObjectiveUse]]:
+    """Collect the block's calls of `token_losses`, so that a step can check them all in its one wait."""
+    uses: list[ObjectiveUse] = []
+    for vocabulary in vocabularies:
+        vocabulary.objectives = uses
+    try:
+        yield uses
+    finally:
+        for vocabulary in vocabularies:
+            vocabulary.objectives = None
 
 
 @dataclass(frozen=True)
@@ -91,8 +144,9 @@ class _Softmax:
 class _TokenLosses(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, softmax: _Softmax, labels: Tensor, weight: Tensor, training: bool
+        ctx: Any, x: Tensor, weight: Tensor, _: Tensor, softmax: _Softmax, labels: Tensor, use: ObjectiveUse | None
     ) -> tuple[Tensor, Tensor]:
+        training = use is not None
         weight = weight.to(torch.promote_types(x.dtype, torch.float32))
         losses, grads = [], []
         for part in split_evenly(range(len(x)), max(1, -(-len(x) // softmax.chunk_size))):
@@ -103,9 +157,16 @@ class _TokenLosses(torch.autograd.Function):
         if training:
             ctx.grad = softmax.vocabulary.tensor.sum(torch.cat(grads)).to(x.dtype)
         each = torch.cat(losses)
-        ctx.mark_non_differentiable(each)
-        return weight * each.sum(), each
+        ctx.use, ctx.total = use, each.sum()
+        ctx.set_materialize_grads(False)
+        return weight * ctx.total, each
 
     @staticmethod
-    def backward(ctx: Any, *_: Tensor) -> tuple[Tensor, None, None, None, None]:
-        return ctx.grad, None, None, None, None
+    def backward(ctx: Any, factor: Tensor | None, each_grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if factor is None or each_grad is not None:
+            raise UserError(MISUSED_OBJECTIVE)
+        use = ctx.use
+        use.factor = factor.reshape(()) if use.factor is None else use.factor + factor.reshape(())
+        if not use.watched and count_misuses([use]):
+            raise UserError(MISUSED_OBJECTIVE)
+        return ctx.grad, (factor * ctx.total) if ctx.needs_input_grad[1] else None, None, None, None, None
