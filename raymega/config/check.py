@@ -54,21 +54,6 @@ def unfilled(config: Config) -> dict[str, Any]:
     return {key: values[key] for key, items in listed.items() if any(str(item).startswith(UNFILLED) for item in items)}
 
 
-def idle_settings(config: Config) -> list[str]:
-    """Note each setting that does nothing here. Imported scripts and sweeps are full of them, so none is refused."""
-    optim, guard, constant = config.optim, config.train.guard, config.optim.schedule == "constant"
-    idle = {
-        "optim.min_lr": constant and "optim.schedule=constant",
-        "optim.decay_steps": constant and optim.warmup_fraction is None and "optim.schedule=constant",
-        "optim.warmup_init_lr": not optim.warmup_length(1) and "no warm-up",
-        "train.guard.spike_sigmas": guard.spike == "ignore" and "train.guard.spike=ignore",
-        "train.guard.spike_window": guard.spike == "ignore" and "train.guard.spike=ignore",
-        "train.guard.max_spikes": guard.spike != "skip" and f"train.guard.spike={guard.spike}",
-    }
-    given, defaults = flatten(encode(config)), flatten(encode(Config()))
-    return [f"{key} has no effect with {why}." for key, why in idle.items() if why and given[key] != defaults[key]]
-
-
 def check_model(config: Config) -> None:
     """The part of `check` that depends on the model's shape."""
     model = Architecture.of(config, vocab_size=1)

@@ -17,7 +17,10 @@ PLACES = (
     "data.lowercase",
     "model.init_from",
 )
-_CHANGEABLE = ("optim.", "train.", "data.weights", "data.eval_paths", "model.dropout", "model.attention_")
+# In a fingerprint, this says that the task's own fields were recorded, and begins the key of each.
+TASK_FIELDS = "task.fields"
+_CHANGEABLE = ("data.weights", "model.dropout", "model.attention_dropout", "model.attention_kernel")
+_CHANGEABLE_GROUPS = ("optim.", "train.", "data.eval_paths")
 _FIXED = ("optim.kind", "train.seed")
 
 
@@ -32,7 +35,7 @@ class Change:
         """Whether the run can go on after it: the weights keep their meaning, and no sample is repeated."""
         if self.key == "data.eval_paths[0]" and None in (self.old, self.new):
             return False  # that would move the end of the training split
-        return self.key.startswith(_CHANGEABLE) and self.key not in _FIXED
+        return (self.key in _CHANGEABLE or self.key.startswith(_CHANGEABLE_GROUPS)) and self.key not in _FIXED
 
     def __str__(self) -> str:
         if self.key.startswith((*PLACES, "tokenizer")):
@@ -47,4 +50,8 @@ def recipe(config: Config, fingerprint: Mapping[str, str]) -> dict[str, Any]:
 
 
 def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Change]:
-    return [Change(key, old.get(key), new.get(key)) for key in {**old, **new} if old.get(key) != new.get(key)]
+    """A task's fields are compared only if `old` recorded them."""
+    keys = [key for key in {**old, **new} if key != TASK_FIELDS]
+    if TASK_FIELDS not in old:
+        keys = [key for key in keys if not key.startswith(f"{TASK_FIELDS}.")]
+    return [Change(key, old.get(key), new.get(key)) for key in keys if old.get(key) != new.get(key)]

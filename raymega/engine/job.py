@@ -8,7 +8,8 @@ from typing import Any
 
 from raymega.config.architecture import Architecture, fill_model
 from raymega.config.batches import batch_size, samples_within, steps_within
-from raymega.config.check import check, idle_settings
+from raymega.config.check import check
+from raymega.config.idle import idle_settings
 from raymega.config.load import load_config
 from raymega.config.locate import among_runs, run_folder
 from raymega.config.schema import Config
@@ -20,7 +21,7 @@ from raymega.engine.progress import Progress
 from raymega.errors import ConfigError, DataError
 from raymega.optim.schedule import learning_rate
 from raymega.storage import place
-from raymega.tasks.task import Task, bind_task
+from raymega.tasks.task import Task, bind_task, task_fingerprint
 
 DEFAULT_STEPS = 200
 
@@ -46,6 +47,10 @@ class Job:
     def last_step(self) -> int:
         """The step after which this invocation ends."""
         return min(self.steps, self.config.run.stop_at_step or self.steps)
+
+    @property
+    def warnings(self) -> list[str]:
+        return idle_settings(self.config, self.steps, self.data.valid is not None) if self.steps else []
 
     def batches(self, step: int, samples: int) -> Iterator[tuple[int, range]]:
         """Yield each step after `step`, by which `samples` were consumed, with the positions of its samples."""
@@ -95,13 +100,14 @@ def plan_job(config: Config, task: Task | None = None) -> Job:
     check(config)
     config = _anchor_paths(config)
     config, task = bind_task(config, task)
+    own_fields = task_fingerprint(config, task)
     config, data, first_weights = plan_start(config, task.load)
     config = replace(config, model=fill_model(config))
     train = config.train
     if not train.steps and train.epochs is None and train.samples is None:
         config = replace(config, train=replace(train, steps=DEFAULT_STEPS))
     steps = _count_steps(config, data)
-    data = replace(data, notes=(*data.notes, *idle_settings(config)))
+    data = replace(data, fingerprint=data.fingerprint | own_fields)
     model = Architecture.of(config, data.vocab_size)
     check_choice(config, model)
     return Job(config, task, model, data, steps, first_weights)

@@ -4,7 +4,7 @@ from typing import Any
 
 from raymega.config.batches import batch_size, samples_within
 from raymega.config.load import load_config
-from raymega.config.recipe import PLACES
+from raymega.config.recipe import PLACES, TASK_FIELDS, changes
 from raymega.config.schema import Config
 from raymega.engine.job import Job, plan_job
 from raymega.engine.messages import finite
@@ -55,8 +55,12 @@ def _trunk(checkpoint: str, step: int) -> Place:
 
 
 def _check_data(job: Job, start: Record) -> None:
+    if TASK_FIELDS in job.data.fingerprint:
+        for change in changes(start["fingerprint"], job.data.fingerprint):
+            if change.key.startswith(TASK_FIELDS):
+                raise ConfigError(f"the run had another task ({change}); pass the one that it trained with")
     for key, digest in start["fingerprint"].items():
-        if not key.startswith(("data.eval_paths", "model.")) and job.data.fingerprint.get(key) != digest:
+        if not key.startswith(("data.eval_paths", "model.", TASK_FIELDS)) and job.data.fingerprint.get(key) != digest:
             raise DataError(
                 f"{key} is not what the run trained on; give the old data's place with data.paths=... or, "
                 "if the run had a data source of yours, pass task= to raymega.inspect"

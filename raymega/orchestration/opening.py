@@ -58,6 +58,8 @@ def open_run(
         run.recorder.event("open", f"raymega {__version__} opened the run.", step=run.step, **earlier)
         for note in job.data.notes:
             run.recorder.event("data", note)
+        for warning in job.warnings:
+            run.recorder.warn("settings", warning)
         status: Status = "failed"
         try:
             yield run
