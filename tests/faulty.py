@@ -3,7 +3,7 @@
 import os
 import signal
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -17,11 +17,12 @@ from raymega.tasks.task import Bert, Gpt
 class Faulty(Gpt):
     """GPT, where `rank` misbehaves on its micro-batches of `steps`. With `once`, only until that file exists."""
 
-    action: str
-    steps: range | tuple[int, ...]
-    rank: int = 0
-    once: str | None = None
-    global_batch: int = 8
+    # The fault is no part of the recipe, so a run may go on without it.
+    action: str = field(compare=False)
+    steps: range | tuple[int, ...] = field(compare=False)
+    rank: int = field(default=0, compare=False)
+    once: str | None = field(default=None, compare=False)
+    global_batch: int = field(default=8, compare=False)
 
     def load(self, config):
         data = super().load(config)
