@@ -26,12 +26,20 @@ class DataError(UserError):
     """A corpus or tokenizer is missing, damaged or unsuitable."""
 
 
+class DataUnreachable(DataError):
+    """This node cannot find, read or cache a file of the corpus. Another node may, or this one later."""
+
+
 class CheckpointError(UserError):
     """A run folder or checkpoint cannot be used as asked."""
 
 
 class TrainingError(RaymegaError):
     """Training started and cannot go on."""
+
+
+class Diverged(TrainingError):
+    """The loss or the gradient stays infinite or NaN, and rolling back has not helped."""
 
 
 class LostFolder(TrainingError):

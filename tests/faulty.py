@@ -2,14 +2,18 @@
 
 import os
 import signal
+import sys
 import time
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from raymega.checkpoint import tensors
+from raymega.data.files import DataFile
+from raymega.data.indexed import Shard
 from raymega.tasks.task import Bert, Gpt
 
 
@@ -61,6 +65,9 @@ class Faulty(Gpt):
     def exhaust_memory(self, scores, head, x):
         x.new_empty(2**50 if len(x) > 2 * 24 else 0)  # more than two samples do not fit
         return scores
+
+    def die(self, scores, head, x):
+        os.kill(os.getpid(), signal.SIGKILL)
 
     def sleep_for_ever(self, scores, head, x):
         time.sleep(10**6)
@@ -133,6 +140,76 @@ class Asynchronous(Gpt):
         elif self.dies:
             os.kill(os.getpid(), signal.SIGKILL)
         time.sleep(10**6)
+
+
+@dataclass(frozen=True)
+class OnNodes(Gpt):
+    """GPT, on nodes that TEST_NODE names. A file `NODE.FAULT` in `folder` gives that node a fault while it exists."""
+
+    folder: str
+
+    def load(self, config):
+        data = super().load(config)
+        return replace(data, train=_NodeData(data.train, self.folder))
+
+
+@dataclass(frozen=True)
+class _NodeData(_Numbered):
+    folder: str
+
+    def samples(self, indices):
+        for file in Path(self.folder).glob(f"{os.environ.get('TEST_NODE')}.*"):
+            if file.suffix == ".unmounted":
+                Shard(f"{self.folder}/mount/documents")
+            elif file.suffix == ".changed":
+                DataFile(str(file), 1, None).local()
+            elif file.suffix == ".refused_once":
+                file.unlink()
+                raise OSError("AWS Error ACCESS_DENIED during HeadObject operation")
+        return self.inner.samples(indices)
+
+
+@dataclass(frozen=True)
+class BadGpu(Gpt):
+    """Ranks that Ray gave a GPU train on the CPU. While the file `broken` exists, the one on GPU 1 cannot start."""
+
+    broken: str
+
+    def __setstate__(self, state):
+        vars(self).update(state)
+        if (rank := sys.modules.get("raymega.orchestration.rank")) and not isinstance(rank._train, partial):
+            rank._train = partial(self._train, rank._train)
+
+    def _train(self, train, job, launch, address, gpu, *rest):
+        if os.environ["CUDA_VISIBLE_DEVICES"].split(",")[gpu] == "1" and Path(self.broken).exists():
+            raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+        return train(job, launch, address, None, *rest)
+
+
+@dataclass(frozen=True)
+class KilledForMemory(Faulty):
+    """As `Faulty`, and the hosts find that the kernel has killed one process for memory once `once` exists."""
+
+    def __setstate__(self, state):
+        vars(self).update(state)
+        if oom := sys.modules.get("raymega.orchestration.oom"):
+            oom.count_oom_kills = lambda: int(Path(self.once).exists())
+
+
+@dataclass(frozen=True)
+class BuggyHost(Gpt):
+    """Until `once` exists, the thread that relays a rank's messages raises."""
+
+    once: str
+
+    def __setstate__(self, state):
+        vars(self).update(state)
+        if (host := sys.modules.get("raymega.orchestration.host")) and not Path(self.once).exists():
+            host._Host._relay = self.broken_relay
+
+    def broken_relay(self, *_):
+        Path(self.once).touch()
+        raise ZeroDivisionError("a bug in the host")
 
 
 class MissingInterface(Gpt):

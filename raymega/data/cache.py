@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from raymega.errors import DataError, StorageDown
+from raymega.errors import DataError, DataUnreachable, StorageDown
 from raymega.storage import LocalPlace, ObjectPlace, Revision
 
 _CHUNK_BYTES = 2**26  # each is one request
@@ -43,7 +43,7 @@ def build_once(folder: Path, is_whole: Callable[[Path], bool], fill: Callable[[P
     except StorageDown:
         raise
     except OSError as error:
-        raise DataError(f"{what} cannot be cached in {folder.parent}: {error}; {_ROOM_ADVICE}") from None
+        raise DataUnreachable(f"{what} cannot be cached in {folder.parent}: {error}; {_ROOM_ADVICE}") from None
     return True
 
 
@@ -88,7 +88,9 @@ class Snapshot:
     def _download(self, draft: Path) -> None:
         needed, free = sum(size for size, _ in self.files.values()), shutil.disk_usage(draft).free
         if needed > free:
-            raise DataError(f"{self} needs {needed:,} bytes in {draft.parent}, which has {free:,} free; {_ROOM_ADVICE}")
+            raise DataUnreachable(
+                f"{self} needs {needed:,} bytes in {draft.parent}, which has {free:,} free; {_ROOM_ADVICE}"
+            )
         for name, revision in self.files.items():
             _copy(self.folder / name, revision, LocalPlace(draft / name))
 
@@ -122,6 +124,6 @@ def _reading(source: ObjectPlace) -> Iterator[None]:
     except StorageDown:
         raise
     except OSError as error:
-        raise DataError(
+        raise DataUnreachable(
             f"{source} cannot be read ({error}); check that this node's credentials may list and read the bucket"
         ) from None

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from raymega.config.schema import DataConfig, DataFormat
 from raymega.data.cache import Snapshot
-from raymega.errors import ConfigError, DataError
+from raymega.errors import ConfigError, DataError, DataUnreachable
 from raymega.storage import object_place, place
 
 _SUFFIXES: dict[str, DataFormat] = {".txt": "text", ".csv": "csv", ".tsv": "csv", ".hdf5": "hdf5", ".h5": "hdf5"}
@@ -56,7 +56,9 @@ class DataFile:
         if self.snapshot:
             return self.snapshot.fetch() / next(iter(self.snapshot.files))
         if not os.path.isfile(self.name):
-            raise DataError(f"there is no file {self.name} on this node; put the data where every node can read it")
+            raise DataUnreachable(
+                f"there is no file {self.name} on this node; put the data where every node can read it"
+            )
         if os.path.getsize(self.name) != self.size:
             raise self.changed()
         return Path(self.name)

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from raymega.data.cache import Snapshot
-from raymega.errors import DataError
+from raymega.errors import DataError, DataUnreachable
 from raymega.storage import ObjectPlace, object_place
 
 MAGIC = b"MMIDIDX\0\0"
@@ -143,9 +143,9 @@ def _find(given: str) -> str:
         prefix = prefix[:-4]
     missing = [prefix + suffix for suffix in (".bin", ".idx") if not os.path.exists(prefix + suffix)]
     if len(missing) == 1:
-        raise DataError(f"{missing[0]} is missing; a shard needs both its .bin and its .idx")
+        raise DataUnreachable(f"{missing[0]} is missing; a shard needs both its .bin and its .idx")
     if missing:
-        raise DataError(f"no shard at {prefix}: {prefix}.bin and .idx do not exist; {_advice(Path(prefix))}")
+        raise DataUnreachable(f"no shard at {prefix}: {prefix}.bin and .idx do not exist; {_advice(Path(prefix))}")
     return prefix
 
 
@@ -178,7 +178,7 @@ def _map(path: str) -> Buffer:
             empty = os.fstat(file.fileno()).st_size == 0  # mmap refuses these
             buffer: Buffer = b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError as error:
-        raise DataError(f"{path} cannot be read: {error.strerror}") from None
+        raise DataUnreachable(f"{path} cannot be read: {error.strerror}") from None
     if len(buffer) < 1024 and buffer[:23] == b"version https://git-lfs":
         raise DataError(f"{path} is a Git LFS pointer, not the data; run `git lfs pull`")
     return buffer

@@ -176,7 +176,8 @@ class Engine:
             carry = tuple(weights.new_empty(n, self.job.model.hidden_size, dtype=self.kernels.dtype) for n in rows)
             for part in carry:
                 dist.recv(part, group=group.handle, group_src=(index - 1) % group.size)
-            output = stage(inputs, dict(zip(batch.counts, weights, strict=True)), carry)
+            with self.stopwatch.within("forward"):
+                output = stage(inputs, dict(zip(batch.counts, weights, strict=True)), carry)
             if isinstance(output, Scores):
                 return output
             for part in output:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from raymega.config.schema import Config
 from raymega.engine.progress import Progress
-from raymega.errors import TrainingError
+from raymega.errors import Diverged
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Guard:
             problem += f", even at the lowest fp16 loss scale ({self.scaling.minimum:g})"
         if len(self.rollbacks) < self.config.max_rollbacks and now.updates:
             return self._roll_back(now, now.step - now.bad_steps + 1, problem)
-        raise TrainingError(
+        raise Diverged(
             f"{problem}, after {len(self.rollbacks)} rollbacks. Lower optim.lr or lengthen optim.warmup_steps"
             f"{', or set train.precision=bf16' if now.loss_scale else ''}; "
             "then resume with run.accept_changes=true, or go further back with run.branch_from and a new run.dir"

@@ -13,18 +13,28 @@ class Stopwatch:
     def __init__(self, device: torch.device) -> None:
         self._gpu = device.type == "cuda"
         self.labelled = False  # name each phase in traces
+        self.phase = ""  # the innermost that is running
         self._spans: list[tuple[str, Any, Any]] = []
 
     @contextlib.contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
         start = self._mark()
-        with contextlib.ExitStack() as labels:
+        with contextlib.ExitStack() as labels, self.within(phase):
             if self.labelled:
                 labels.enter_context(torch.profiler.record_function(f"raymega:{phase}"))
             if self.labelled and self._gpu:
                 labels.enter_context(torch.cuda.nvtx.range(phase))
             yield
         self._spans.append((phase, start, self._mark()))
+
+    @contextlib.contextmanager
+    def within(self, phase: str) -> Iterator[None]:
+        """Name a phase without timing it."""
+        outer, self.phase = self.phase, phase
+        try:
+            yield
+        finally:
+            self.phase = outer
 
     def take(self) -> dict[str, float]:
         """Return the seconds in each phase since the last call. A span that a GPU has not finished comes next time."""

@@ -15,6 +15,7 @@ from raymega.engine.kernels import check_device
 from raymega.errors import ConfigError
 from raymega.orchestration.admission import Ceiling, refuse_oversized, slots_in
 from raymega.orchestration.autoscaler import Growth, find_growth, present_nodes
+from raymega.orchestration.health import Health
 from raymega.orchestration.sizing import Sizing
 
 _REQUEST_SECONDS = 10.0
@@ -22,9 +23,12 @@ _REQUEST_SECONDS = 10.0
 
 class Capacity:
     def __init__(self, config: Config, embedded: bool) -> None:
-        self._embedded, self._requester, self._requested_at = embedded, f"raymega-{uuid.uuid4().hex}", -_REQUEST_SECONDS
+        self.embedded, self._requester, self._requested_at = embedded, f"raymega-{uuid.uuid4().hex}", -_REQUEST_SECONDS
         self._coordinator: Any = None
         self._suspects: dict[str, ray.ObjectRef] = {}
+        self.health = Health()
+        self.driver_node: str = ray.get_runtime_context().get_node_id()
+        self._withheld = 0  # the workers that would fit on what is left out
         self.doomed: dict[str, str] = {}  # the cloud's notice, for each node that has one
         self._growth: Growth = "none" if embedded else find_growth()
         self._fixed_size = isinstance(config.cluster.workers, int)
@@ -48,7 +52,7 @@ class Capacity:
     def wanted(self) -> int:
         """The workers to ask for. Ray's newer autoscaler starts no node for a request that it cannot meet in full."""
         limit = self.most_workers if isinstance(self._growth, Ceiling) else self.sizing.maximum
-        return min(self.sizing.maximum, limit)
+        return min(self.sizing.maximum + self._withheld, limit)
 
     def admit(self, resumed: bool) -> None:
         """Refuse a run that can never fit. With no autoscaler, an elastic or resumed one waits for more nodes."""
@@ -65,11 +69,25 @@ class Capacity:
         self._suspects = {node: ask for node, ask in self._suspects.items() if not (ask in answered and _is_true(ask))}
         alive = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
         free, leaving = available_resources_per_node(), self.leaving()
-        return {
-            node: min(self._slots(total), self._slots(free.get(node, {})) + held.get(node, 0))
-            for node, total in alive.items()
-            if node not in self._suspects and node not in leaving
-        }
+        nodes_out, devices_out = self.health.nodes_out(), self.health.devices_out()
+        usable, self._withheld = {}, 0
+        for node, total in alive.items():
+            if node in nodes_out:
+                self._withheld += self._slots(total)
+            elif node not in self._suspects and node not in leaving:
+                room = min(self._slots(total), self._slots(free.get(node, {})) + held.get(node, 0))
+                usable[node] = max(0, room - devices_out[node])
+                self._withheld += devices_out[node]
+        return usable
+
+    def plan(self, held: Mapping[str, int]) -> dict[str, int]:
+        """Return how many hosts to start on each node; none if the run does not fit.
+
+        Ray chooses a host's GPU. So a node gets a spare host for each GPU that is left out, and the one that is given
+        that GPU stays idle.
+        """
+        plan, spares = self.sizing.fit(self.slots(held)), self.health.devices_out()
+        return {node: count + spares[node] for node, count in plan.items()}
 
     def leaving(self) -> set[str]:
         return self.doomed.keys() | state.get_draining_nodes().keys()
@@ -82,7 +100,7 @@ class Capacity:
 
     def request(self) -> None:
         """Keep the autoscaler asked for the maximum. Ray Data's coordinator would overwrite a direct request."""
-        if self._embedded or time.monotonic() - self._requested_at < _REQUEST_SECONDS:
+        if self.embedded or time.monotonic() - self._requested_at < _REQUEST_SECONDS:
             return
         self._requested_at = time.monotonic()
         if self._coordinator is None:

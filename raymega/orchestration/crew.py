@@ -1,6 +1,5 @@
 """A set of hosts, started together, that lives through any number of restarts of their ranks."""
 
-import time
 import uuid
 from collections import Counter
 from collections.abc import Mapping
@@ -9,27 +8,30 @@ from typing import Any
 
 import ray
 
-from raymega.engine.job import Job
-from raymega.errors import ConfigError
 from raymega.orchestration import orders
 from raymega.orchestration.capacity import Capacity
+from raymega.orchestration.clock import AwakeClock
+from raymega.orchestration.health import Suspect
 from raymega.orchestration.host import host_main, host_name
 from raymega.orchestration.mailbox import DRIVER, Letter, Mailbox
 from raymega.orchestration.packing import pack
 from raymega.orchestration.trainer import Workers, start_workers
+from raymega.run.run import Run
 
 _POLL_SECONDS = 0.25
 _PLACEMENT_SECONDS = 10.0
 
 
 class Crew:
-    def __init__(self, job: Job, plan: Mapping[str, int], capacity: Capacity, mailbox: Mailbox, scratch: str) -> None:
+    def __init__(self, run: Run, plan: Mapping[str, int], capacity: Capacity, mailbox: Mailbox, scratch: str) -> None:
         self.name, self.plan, self.capacity, self.mailbox = uuid.uuid4().hex[:8], plan, capacity, mailbox
-        self._job, self._scratch, self._began = job, scratch, time.monotonic()
+        self._run, self._job, self._scratch = run, run.job, scratch
+        self.clock = AwakeClock()
         self.hosts: dict[str, orders.Hello] = {}
         self.lost: dict[str, str] = {}  # with the reason
         self.busy: set[str] = set()  # hosts whose last rank is not known to have ended
         self._counted_at = 0.0
+        self._silence: dict[str, float] = {}  # in seconds for which the driver was awake
         selectors = [{"ray.io/node-id": node} for node, count in plan.items() for _ in range(count)]
         self._placement = ray.util.placement_group([capacity.bundle] * len(selectors), bundle_label_selector=selectors)
         self._workers: Workers | None = None
@@ -48,7 +50,7 @@ class Crew:
                 lambda: main(), self._placement, report, self._scratch, self._job.config.run.nsight
             )
         self.poll()
-        waited = time.monotonic() - self._began
+        waited = self.clock.now()
         if self._workers is None:
             return (True, "the room was taken, or its node is gone") if waited > _PLACEMENT_SECONDS else None
         if ray.wait([self._workers.running], timeout=0)[0]:
@@ -62,12 +64,20 @@ class Crew:
 
     def members(self) -> list[str]:
         """Return the hosts for the next group of ranks, in rank order; none if too few are left."""
-        leaving = self.capacity.leaving()
-        free = [name for name, host in self.hosts.items() if host.node not in leaving]
+        gone, left_out = self.capacity.leaving() | self.capacity.health.nodes_out(), self.capacity.health.left_out()
+        free = [name for name, host in self.hosts.items() if host.node not in gone and not host.problem]
         free = [name for name in free if name not in self.lost and name not in self.busy]
+        free = [name for name in free if self.device_of(name) not in left_out]
         plan = self.capacity.sizing.fit(Counter(self.hosts[name].node for name in free))
         by_node = {node: sorted(name for name in free if self.hosts[name].node == node) for node in plan}
         return [name for node, count in plan.items() for name in by_node[node][:count]]
+
+    def device_of(self, name: str) -> Suspect:
+        host = self.hosts[name]
+        return Suspect(host.node, host.address, host.device)
+
+    def node_of(self, name: str) -> Suspect:
+        return Suspect(self.hosts[name].node, self.hosts[name].address)
 
     def order(self, token: str, bodies: Mapping[str, Any]) -> None:
         self.mailbox.post([(name, Letter(DRIVER, token, body)) for name, body in bodies.items()])
@@ -79,21 +89,24 @@ class Crew:
         ]
         for sender, _, body in letters:
             if isinstance(body, orders.Hello):
-                if body.problem:
-                    raise ConfigError(f"the node at {body.address} cannot train: {body.problem}")
                 self.hosts[sender] = body
+            elif isinstance(body, orders.Refused):
+                raise body.error
+            elif isinstance(body, orders.Crashed):
+                where = f" on {self.hosts[sender].address}" if sender in self.hosts else ""
+                message = f"A worker{where} failed:\n{body.traceback.rstrip()}"
+                self._run.recorder.warn("worker_failed", message, step=self._run.step)
+                self.lose(sender, body.traceback)
             elif isinstance(body, orders.Lost):
                 self.lose(sender, body.reason)
             elif isinstance(body, orders.Exited):
                 self.busy.discard(sender)
             elif isinstance(body, orders.Notice):
                 self.capacity.doomed[self.hosts[sender].node] = body.reason
-        if time.monotonic() - self._counted_at > 1:
-            self._counted_at = time.monotonic()
+        if (elapsed := self.clock.now() - self._counted_at) > 1:
+            self._counted_at += elapsed
             self.capacity.request()
-            for name, seconds in self.mailbox.silence(list(self.hosts.keys() - self.lost.keys())).items():
-                if seconds > self._job.config.cluster.silence_seconds:
-                    self.lose(name, f"it has not answered for {seconds:.0f} s")
+            self._count_silence(elapsed)
         return letters
 
     def disband(self) -> None:
@@ -105,6 +118,13 @@ class Crew:
         self.lost.setdefault(name, reason)
         if name in self.hosts:
             self.capacity.suspect(self.hosts[name].node)
+
+    def _count_silence(self, elapsed: float) -> None:
+        """The mailbox's own count is not enough: it may have been suspended along with the driver."""
+        for name, seconds in self.mailbox.silence(list(self.hosts.keys() - self.lost.keys())).items():
+            self._silence[name] = min(seconds, self._silence.get(name, 0.0) + elapsed)
+            if self._silence[name] > self._job.config.cluster.silence_seconds:
+                self.lose(name, f"it has not answered for {seconds:.0f} s")
 
 
 def _report_death(crew: str, mailbox: Mailbox, index: int, reason: str) -> None:

@@ -5,27 +5,21 @@ a group issue the same collectives, and so one that has issued fewer than anothe
 flight recorder reasons the same way.
 """
 
-import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-# Frames in which a rank merely waits for the others.
-_WAITING = re.compile(
-    r"torch/(distributed|autograd|cuda)/|raymega/parallel/exchange\.py"
-    r"|raymega/engine/engine\.py.* in (backward|evaluate)"
-)
+# The phases in which a rank may be waiting for a peer that its counts do not show: "passes" is backward, with a
+# pipeline's messages. In the others, a rank that waits has issued a collective that the stuck one has not.
+_WAITING = frozenset({"connecting", "passes", "totals", "evaluation"})
 
 
 @dataclass(frozen=True)
 class RankState:
-    stack: str  # of the main thread; empty if the process is frozen
     collectives: Mapping[str, int] | None  # issued in each group; None if no thread could run to say
+    phase: str = ""  # as the rank itself names it
+    frozen: bool = False  # not even a signal handler ran
     ended: bool = False
-
-    @property
-    def frames(self) -> str:
-        return self.stack.partition("\n")[2]
 
 
 def find_stuck(ranks: Mapping[int, RankState]) -> list[int]:
@@ -35,17 +29,16 @@ def find_stuck(ranks: Mapping[int, RankState]) -> list[int]:
         for group, count in (state.collectives or {}).items():
             counts.setdefault(group, []).append(count)
     ranges = {group: (min(each), max(each)) for group, each in counts.items()}
-    popularity = Counter(state.frames for state in ranks.values())
+    popularity = Counter(state.phase for state in ranks.values())
 
     def innocence(state: RankState) -> tuple[int, ...]:
         """Signs that the cause is elsewhere, the strongest first."""
         own = (state.collectives or {}).items()
         ahead = any(count > ranges[group][0] for group, count in own)
         behind = any(count < ranges[group][1] for group, count in own)
-        waiting = bool(_WAITING.search(state.frames.partition("\n")[0]))
-        responsive = state.collectives is not None or waiting
+        responsive, waiting = state.collectives is not None, state.phase in _WAITING
         # A rank that is behind may itself be waiting: for a third in another group, or for a pipeline's message.
-        return state.ended, bool(state.stack), responsive, ahead, waiting, not behind, popularity[state.frames]
+        return state.ended, not state.frozen, responsive, ahead, waiting, not behind, popularity[state.phase]
 
     scores = {rank: innocence(state) for rank, state in ranks.items()}
     least = min(scores.values(), default=None)

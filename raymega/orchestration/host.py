@@ -2,30 +2,31 @@
 
 import contextlib
 import os
-import pickle
 import queue
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import ray
 import ray.train
 
 from raymega.cores import available_cores
 from raymega.engine.feed import prefetch
-from raymega.engine.job import Job
 from raymega.engine.messages import Event, Metrics, Start, Tick
-from raymega.errors import StorageDown, UserError
+from raymega.errors import UserError
 from raymega.orchestration import orders
 from raymega.orchestration.mailbox import DRIVER, Letter, Mailbox
 from raymega.orchestration.notices import await_notice
 from raymega.orchestration.nursery import Child, Nursery
+from raymega.orchestration.oom import OomWatch
+from raymega.orchestration.readiness import NodeUnready, open_job
 from raymega.orchestration.stream import windows
-from raymega.run.folder import INFO
-from raymega.storage import place
 
 _ROUTINE_SECONDS = 0.5  # how long routine messages may wait for company: each delivery costs milliseconds
+_LAST_WORDS_SECONDS = 10.0
 
 
 def host_name(crew: str, index: int) -> str:
@@ -33,7 +34,11 @@ def host_name(crew: str, index: int) -> str:
 
 
 def host_main(crew: str, mailbox: Mailbox, job: bytes, sharded: bool) -> None:
-    _Host(host_name(crew, ray.train.get_context().get_world_rank()), mailbox, job, sharded).serve()
+    name = host_name(crew, ray.train.get_context().get_world_rank())
+    try:
+        _Host(name, mailbox, job, sharded).serve()
+    except Exception:
+        _crash(name, mailbox)
 
 
 class _Host:
@@ -49,41 +54,29 @@ class _Host:
         self.token = ""  # of the last start
         self.child: Child | None = None
         self.relay: threading.Thread | None = None
+        self.oom = OomWatch()
 
     def serve(self) -> None:
-        _spawn(self._post)
-        problem = self._open_job() or self.nursery.ready()
-        self._say(
-            "",
-            orders.Hello(
-                ray.get_runtime_context().get_node_id(), self.address, available_cores(), os.getpid(), problem
-            ),
-        )
-        if not problem and self.job.config.cluster.preemption_notices != "none":
-            _spawn(self._watch)
+        self._spawn(self._post)
+        self._introduce()
         while True:
+            self.oom.look()
             for letter in self.mailbox.collect(self.name, timeout=1.0):
                 self._obey(letter)
 
-    def _open_job(self) -> str | None:
-        """Return why this node cannot take part, if it cannot."""
+    def _introduce(self) -> None:
         try:
-            self.job: Job = pickle.loads(self.pickled_job)
-            self.job.data.train.samples([0])
+            self.job = open_job(self.pickled_job)
+            problem = self.nursery.ready()
+        except NodeUnready as error:
+            problem = str(error)
         except UserError as error:
-            return f"it cannot read the data ({error}). Put the shards on a disk that all nodes share, or in s3:// or gs://"
-        try:
-            seen = (place(self.job.config.run.dir) / INFO).stat()
-        except StorageDown:
-            raise  # not this node's fault, so it counts as a crash and is retried
-        except OSError as error:
-            return f"it cannot read run.dir={self.job.config.run.dir} ({error}). Give every node access to it"
-        if not seen:
-            return (
-                f"it does not see run.dir={self.job.config.run.dir}. "
-                "Set run.dir to a folder that all nodes share, or to s3:// or gs://"
-            )
-        return None
+            self._say("", orders.Refused(error))
+            return
+        node, gpu = ray.get_runtime_context().get_node_id(), next(map(str, ray.get_gpu_ids()), None)
+        self._say("", orders.Hello(node, self.address, available_cores(), os.getpid(), problem, gpu))
+        if not problem and self.job.config.cluster.preemption_notices != "none":
+            self._spawn(self._watch)
 
     def _obey(self, letter: Letter) -> None:
         order = letter.body
@@ -107,16 +100,16 @@ class _Host:
         self._say(launch.start.token, orders.Launched(child.pid))
         with contextlib.suppress(OSError):  # it is already dead, which the relay will report
             child.control.send((self.pickled_job, launch, self.address, _gpu_index()))
-        self.relay = _spawn(self._relay, child, launch.start)
+        self.relay = self._spawn(self._relay, child, launch.start)
 
     def _relay(self, child: Child, start: Start) -> None:
         with contextlib.suppress(EOFError, OSError):
             while message := child.control.recv():
                 if isinstance(message, orders.Hungry):
-                    _spawn(self._stream, child, start, message)
+                    self._spawn(self._stream, child, start, message)
                 else:
                     self._say(start.token, message)
-        self._say(start.token, orders.Exited(*child.wait()))
+        self._say(start.token, orders.Exited(*child.wait(), out_of_memory=self.oom.just_killed()))
 
     def _stream(self, child: Child, start: Start, request: orders.Hungry) -> None:
         try:
@@ -150,19 +143,31 @@ class _Host:
                     letters.append(self.outbox.get(timeout=max(0.0, deadline - time.monotonic())))
             self.mailbox.post([(DRIVER, letter) for letter in letters])
 
+    def _spawn(self, function: Callable[..., None], *args: Any) -> threading.Thread:
+        def run() -> None:
+            try:
+                function(*args)
+            except BaseException:
+                _crash(self.name, self.mailbox)
 
-def _spawn(function: Callable[..., None], *args: Any) -> threading.Thread:
-    """Start a thread whose failure ends the host: a host that is half alive would hang the run."""
+        thread = threading.Thread(target=run, name=f"raymega{function.__name__}", daemon=True)
+        thread.start()
+        return thread
 
-    def run() -> None:
-        try:
-            function(*args)
-        except BaseException:
-            os._exit(1)
 
-    thread = threading.Thread(target=run, name=f"raymega{function.__name__}", daemon=True)
-    thread.start()
-    return thread
+def _crash(name: str, mailbox: Mailbox) -> NoReturn:
+    """Tell Ray's log and the driver of the exception being handled, and end: a half-dead host would hang the run."""
+    try:
+        trace = traceback.format_exc()
+        with contextlib.suppress(OSError):  # the log's disk may be full
+            print(trace, file=sys.stderr, flush=True)
+        # The thread that posts may be the one that failed, and the driver may be out of reach.
+        letters = [(DRIVER, Letter(name, "", orders.Crashed(trace)))]
+        sender = threading.Thread(target=mailbox.post, args=(letters,), daemon=True)
+        sender.start()
+        sender.join(_LAST_WORDS_SECONDS)
+    finally:
+        os._exit(1)
 
 
 def _gpu_index() -> int | None:

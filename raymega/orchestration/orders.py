@@ -1,10 +1,14 @@
 """What the driver and the hosts say to each other. The ranks' own messages travel the same way."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from raymega.data.batch import Share
 from raymega.engine.messages import Start
-from raymega.errors import RaymegaError
+from raymega.errors import RaymegaError, UserError
+
+if TYPE_CHECKING:
+    from raymega.engine.trouble import Cause  # which imports torch
 
 # From the driver.
 
@@ -30,7 +34,7 @@ class Halt:
 
 @dataclass(frozen=True)
 class Inspect:
-    """Send the rank's stack, and its counts of collectives."""
+    """Send the rank's stack, its phase and its counts of collectives."""
 
 
 # From a host.
@@ -43,6 +47,18 @@ class Hello:
     cores: int
     pid: int
     problem: str | None  # why this node cannot take part
+    gpu: str | None = None  # its number on the node
+
+    @property
+    def device(self) -> str:
+        return f"worker {self.pid}" if self.gpu is None else f"GPU {self.gpu}"
+
+
+@dataclass(frozen=True)
+class Refused:
+    """In place of `Hello`: the job has a fault that no other node can make up for."""
+
+    error: UserError
 
 
 @dataclass(frozen=True)
@@ -62,6 +78,7 @@ class Exited:
     code: int  # negative for a signal
     halted: bool  # by order
     output: str  # the end of what it printed
+    out_of_memory: bool = False  # the kernel has just killed a process there for memory
 
 
 @dataclass(frozen=True)
@@ -74,6 +91,13 @@ class Notice:
     """The cloud is about to take this node back."""
 
     reason: str
+
+
+@dataclass(frozen=True)
+class Crashed:
+    """A thread of the host raised, and the host is ending."""
+
+    traceback: str
 
 
 @dataclass(frozen=True)
@@ -95,14 +119,14 @@ class Listening:
 class Failed:
     summary: str
     traceback: str
-    error: RaymegaError | None  # set if trying again cannot help
-    secondary: bool  # a collective broke, so the cause is probably elsewhere
-    during_setup: bool = False  # the process groups could not be formed
+    cause: "Cause"
+    error: RaymegaError | None = None  # if it needs no traceback
 
 
 @dataclass(frozen=True)
-class Collectives:
-    counts: dict[str, int]  # issued so far, in each group
+class Activity:
+    phase: str
+    collectives: dict[str, int]  # issued so far, in each group
 
 
 @dataclass(frozen=True)

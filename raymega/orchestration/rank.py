@@ -8,7 +8,7 @@ import socket
 import threading
 import time
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from functools import partial
 from multiprocessing.connection import Connection
@@ -24,10 +24,11 @@ from raymega.engine.job import Job
 from raymega.engine.loop import Loop
 from raymega.engine.messages import Ended, Tick
 from raymega.engine.process import tune_process
-from raymega.engine.trouble import explain, is_secondary
+from raymega.engine.trouble import cause_of, explain, is_hardware
 from raymega.orchestration.interfaces import use_interface_of
-from raymega.orchestration.orders import Collectives, Failed, Hungry, Inspect, Launch, Listening
+from raymega.orchestration.orders import Activity, Failed, Hungry, Inspect, Launch, Listening
 from raymega.orchestration.process_group import SetupError, init_process_group, setting_up
+from raymega.orchestration.readiness import require_run_folder
 from raymega.parallel.mesh import Mesh, count_collectives
 
 _TICK_SECONDS = 0.5
@@ -40,6 +41,7 @@ class _HostLink:
     def __init__(self, control: Connection, data: Connection) -> None:
         self._control, self._data, self._lock = control, data, threading.Lock()
         self._ticked, self._paused = 0.0, threading.Event()
+        self.phase: Callable[[], str] = lambda: "starting"
 
     def send(self, message: Any) -> None:
         if isinstance(message, Tick):
@@ -59,7 +61,7 @@ class _HostLink:
         try:
             while True:
                 if isinstance(self._control.recv(), Inspect):
-                    self.send(Collectives(count_collectives()))
+                    self.send(Activity(self.phase(), count_collectives()))
                 else:
                     self.pause()
         finally:
@@ -89,13 +91,21 @@ def main(control: Connection, data: Connection, stacks: int) -> None:
         job = pickle.loads(pickled_job)
         with BatchBuilder(job, pickled_job) as builder:
             threading.Thread(target=link.listen, name="raymega-orders").start()
+            require_run_folder(job)
             link.send(_train(job, launch, address, gpu, link, builder.build))
-    except SetupError as error:
-        link.send(Failed(str(error), traceback.format_exc(), None, secondary=True, during_setup=True))
     except BaseException as error:
-        summary = "".join(traceback.format_exception_only(error)).strip()
-        link.send(Failed(summary, traceback.format_exc(), explain(error), is_secondary(error)))
+        link.send(_failure(error))
     threading.Event().wait()  # leaving before the driver halts every rank would break the others' collectives
+
+
+def _failure(error: BaseException) -> Failed:
+    trace = "".join(traceback.format_exception(error))
+    if isinstance(error, SetupError):
+        if error.__cause__ is None or not is_hardware(error.__cause__):
+            return Failed(str(error), trace, "setup")
+        error = error.__cause__
+    summary = "".join(traceback.format_exception_only(error)).strip()
+    return Failed(summary, trace, cause_of(error), explain(error))
 
 
 def _train(job: Job, launch: Launch, address: str, gpu: int | None, link: _HostLink, build: Build) -> Ended:
@@ -104,11 +114,15 @@ def _train(job: Job, launch: Launch, address: str, gpu: int | None, link: _HostL
     tune_process(job, device)
     # The driver must see a hang first: it can name the rank, and it knows when a slow peer is making progress.
     timeout = timedelta(seconds=4 * job.config.cluster.hang_seconds + 600)
+    link.phase = lambda: "connecting"
     with setting_up():
         if launch.num_ranks > 1:
             _join(launch, address, device, timeout, link)
         mesh = Mesh.build(device, job.config.layout, timeout)
-    return Loop(job, launch.start, mesh, link, build).run(partial(link.feed, job.last_step))
+    link.phase = lambda: "building"
+    loop = Loop(job, launch.start, mesh, link, build)
+    link.phase = lambda: loop.engine.stopwatch.phase
+    return loop.run(partial(link.feed, job.last_step))
 
 
 def _join(launch: Launch, address: str, device: torch.device, timeout: timedelta, link: _HostLink) -> None:

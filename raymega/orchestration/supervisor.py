@@ -4,11 +4,11 @@ import tempfile
 import time
 
 from raymega.engine.messages import Ended
-from raymega.errors import MEMORY_ADVICE, OutOfMemory, TrainingError
 from raymega.orchestration.attempt import Attempt, Fault
 from raymega.orchestration.capacity import Capacity
 from raymega.orchestration.crew import Crew
 from raymega.orchestration.mailbox import Mailbox
+from raymega.orchestration.recovery import Recovery
 from raymega.orchestration.signals import StopRequest
 from raymega.run.run import Run
 
@@ -23,17 +23,15 @@ class Supervisor:
         self._plan: dict[str, int] = {}  # where the next crew goes
         self._room_since: float | None = None
         self._surveyed_at = self._backoff = 0.0
-        self._faults: list[Fault] = []  # since the last step that got further than any before
-        self._furthest = run.step
+        self._recovery = Recovery(run, capacity)
         self._reason = ""  # for the pause in progress
-        self._has_connected = False  # whether several ranks have ever formed their groups
 
     def supervise(self) -> None:
         mailbox, done = Mailbox(), False
         try:
             with tempfile.TemporaryDirectory(prefix="raymega-") as scratch:
                 while not done:
-                    crew = Crew(self.run.job, self._wait_for_room(), self.capacity, mailbox, scratch)
+                    crew = Crew(self.run, self._wait_for_room(), self.capacity, mailbox, scratch)
                     try:
                         done = self._assemble(crew) and self._train(crew)
                     finally:
@@ -43,24 +41,28 @@ class Supervisor:
             self.capacity.withdraw()
 
     def _wait_for_room(self) -> dict[str, int]:
-        sizing, remind_at = self.capacity.sizing, time.monotonic() + 2
+        remind_at = time.monotonic() + 2
         plan, self._plan = self._plan, {}
-        while not (plan := plan or sizing.fit(slots := self.capacity.slots({}))):
+        while not (plan := plan or self.capacity.plan({})):
             self._check_stop()
             self.capacity.request()
             if time.monotonic() > remind_at:
                 remind_at = time.monotonic() + _REMINDER_SECONDS
-                each = " and ".join(f"{amount:g} {name}" for name, amount in self.capacity.bundle.items())
-                asked = self.capacity.wanted
-                together = f", in groups of {sizing.tensor} on one node" if sizing.tensor > 1 else ""
-                self.run.recorder.warn(
-                    "waiting",
-                    f"Waiting for nodes: the run needs {sizing.minimum} workers of {each} each{together}, and the "
-                    f"cluster has room for {sum(slots.values())}. Any autoscaler is asked for {asked}.",
-                    step=self.run.step,
-                )
+                self.run.recorder.warn("waiting", self._why_waiting(), step=self.run.step)
             time.sleep(_SURVEY_SECONDS)
         return plan
+
+    def _why_waiting(self) -> str:
+        sizing, health, room = self.capacity.sizing, self.capacity.health, sum(self.capacity.slots({}).values())
+        each = " and ".join(f"{amount:g} {name}" for name, amount in self.capacity.bundle.items())
+        together = f", in groups of {sizing.tensor} on one node" if sizing.tensor > 1 else ""
+        left_out = "".join(
+            f"\nLeft out for now is {suspect}: {health.reason(suspect)}." for suspect in health.left_out()
+        )
+        return (
+            f"Waiting for nodes: the run needs {sizing.minimum} workers of {each} each{together}, and the "
+            f"cluster has room for {room}. Any autoscaler is asked for {self.capacity.wanted}.{left_out}"
+        )
 
     def _assemble(self, crew: Crew) -> bool:
         while not crew.assembled:
@@ -68,12 +70,14 @@ class Supervisor:
             if problem := crew.assemble():
                 for node in crew.plan:
                     self.capacity.suspect(node)
-                self._survive(Fault("lost" if problem[0] else "killed", "The workers did not start", problem[1]))
+                fault = Fault("lost" if problem[0] else "killed", "The workers did not start", problem[1])
+                self._recovery.survive(fault, crew)
                 return False
         # A node on which workers cannot start still looks like room. Each try costs a restart, so they thin out.
         self._backoff = 2 * self._backoff + 30 if crew.lost else 0
         if crew.lost:
-            self._survive(Fault("killed", "A worker died as it started", next(iter(crew.lost.values()))))
+            self._recovery.survive(Fault("killed", "A worker died as it started", next(iter(crew.lost.values()))), crew)
+        self._recovery.admit(crew)
         return True
 
     def _train(self, crew: Crew) -> bool:
@@ -83,16 +87,16 @@ class Supervisor:
             self._reason, self._room_since = "", None
             attempt = Attempt(self.run, crew, members)
             outcome = attempt.follow(lambda: self._wants_pause(attempt))  # noqa: B023
-            self._has_connected |= attempt.loaded and len(members) > 1
+            self._recovery.has_connected |= attempt.loaded and len(members) > 1
             if isinstance(outcome, Fault):
-                self._survive(outcome)
+                self._recovery.survive(outcome, crew)
             elif self.run.ended(outcome):
                 return True
             elif self._reason == "grow" and len(crew.members()) <= len(members):
                 break
             elif outcome.reason == "paused" and not self._reason:
                 self._after_signal(outcome)
-        self._plan = self.capacity.sizing.fit(self.capacity.slots(crew.plan))
+        self._plan = self.capacity.plan(crew.plan)
         return False
 
     def _wants_pause(self, attempt: Attempt) -> bool:
@@ -126,34 +130,6 @@ class Supervisor:
             return None
         self._room_since = self._room_since or time.monotonic()
         return room if time.monotonic() - self._room_since >= self.cluster.grow_seconds + self._backoff else None
-
-    def _survive(self, fault: Fault) -> None:
-        """Record a fault, or raise if trying again is pointless. Lost nodes never use up the retries."""
-        if isinstance(fault.error, OutOfMemory) and self.run.shrink_micro_batch():
-            return
-        if fault.error is not None:
-            raise fault.error
-        if fault.kind == "setup" and not self._has_connected:  # where it has worked, the network may only have blinked
-            raise TrainingError(fault.message)
-        if self.run.step > self._furthest:
-            self._faults, self._furthest = [], self.run.step
-        # A host that was lost earlier counts after all if its node is still there: then it crashed.
-        alive = self.capacity.slots({})
-        counted = [each for each in (*self._faults, fault) if each.kind != "lost" or each.node in alive]
-        self._faults.append(fault)
-        # A CPU that runs out of memory kills the process instead, so that is the last thing to try.
-        if (
-            sum("SIGKILL" in each.message for each in counted) > self.cluster.max_restarts
-            and self.run.shrink_micro_batch()
-        ):
-            self._faults = []
-            return
-        if sum(each.kind in ("error", "setup") for each in counted) > 1 or len(counted) > self.cluster.max_restarts:
-            advice = f"\nThe system sends SIGKILL when memory runs out. {MEMORY_ADVICE}" * ("SIGKILL" in fault.message)
-            count = f"{len(counted)} failures" if len(counted) > 1 else "one failure"
-            raise TrainingError(f"{fault.message}; giving up after {count} with no progress.\n{fault.detail}{advice}")
-        stack = f"\n{fault.detail}" if fault.kind == "hang" else ""
-        self.run.disrupted("fault", f"{fault.message}; restarting.{stack}", cause=fault.kind, detail=fault.detail)
 
     def _check_stop(self) -> None:
         if self.stop.requested:

@@ -18,7 +18,7 @@ from ray.tune.search import Searcher
 
 from raymega.config.schema import Config
 from raymega.engine.job import plan_job
-from raymega.errors import Interrupted, RaymegaError, UserError
+from raymega.errors import Diverged, Interrupted, RaymegaError, UserError
 from raymega.orchestration.opening import Parent
 from raymega.orchestration.packing import pack
 from raymega.orchestration.private import ray_environment
@@ -108,9 +108,10 @@ def _run_trial(sweep: Sweep, trial: Trial, flag: Path) -> Trial:
     except RaymegaError as error:
         if trial.status == "pending":
             trial.note = str(error)
-            trial.status = (
-                "invalid" if isinstance(error, UserError) else "diverged" if "not finite" in trial.note else "failed"
-            )
+            if isinstance(error, Diverged):
+                trial.status = "diverged"
+            else:
+                trial.status = "invalid" if isinstance(error, UserError) else "failed"
     finally:
         over.set()
     sweep.ledger.save(trial)

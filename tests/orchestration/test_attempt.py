@@ -7,13 +7,14 @@ from unittest.mock import MagicMock
 import pytest
 
 from raymega.orchestration import orders
+from raymega.orchestration.clock import AwakeClock
 
 Attempt = pytest.importorskip("raymega.orchestration.attempt").Attempt  # it imports Ray
 
 HALTED = orders.Exited(-signal.SIGKILL, True, "")
 KILLED = orders.Exited(-signal.SIGKILL, False, "")
 ABORTED = orders.Exited(-signal.SIGABRT, False, "")
-NOT_CONNECTED = orders.Failed("the ranks could not connect", "", None, secondary=True, during_setup=True)
+NOT_CONNECTED = orders.Failed("the ranks could not connect", "", "setup")
 
 
 @pytest.mark.parametrize(
@@ -29,6 +30,7 @@ NOT_CONNECTED = orders.Failed("the ranks could not connect", "", None, secondary
 def test_a_death_outranks_what_it_does_to_the_survivors(said, lost, kind, start):
     run, host = MagicMock(), orders.Hello("node", "127.0.0.1", 1, 1, None)
     crew = SimpleNamespace(hosts={"a": host, "b": host}, lost=lost, busy=set(), order=lambda *_: None)
+    crew.clock, crew.node_of, crew.device_of = AwakeClock(), str, str
 
     def poll():
         crew.busy.clear()

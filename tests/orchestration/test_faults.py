@@ -3,16 +3,20 @@
 import os
 import signal
 import sys
+import time
+from pathlib import Path
 
 import pytest
+import ray
 from mlflow import MlflowClient
 
 import raymega
 from raymega.config.load import dump_config
 from raymega.errors import CheckpointError, TrainingError, UserError
+from raymega.orchestration.crew import Crew
 from raymega.orchestration.sizing import Sizing
 from raymega.tracking.mlflow import tracking_uri
-from tests.faulty import Asynchronous, Faulty, MissingInterface, SlowDisk
+from tests.faulty import Asynchronous, BuggyHost, Faulty, KilledForMemory, MissingInterface, SlowDisk
 from tests.processes import Watched, user_environment, wait_until
 from tests.ranks import train_on_ranks
 from tests.tiny import column, events, tiny_config
@@ -62,6 +66,62 @@ def test_an_automatic_micro_batch_shrinks_until_it_fits_and_learns_the_same(ray_
     assert [event["message"][-2:] for event in events(tmp_path / "ray", "out_of_memory")] == ["4.", "2."]
     train_on_ranks(1, tiny_config(corpus, "gpt", tmp_path / "one"))
     assert column(tmp_path / "ray") == pytest.approx(column(tmp_path / "one"), abs=1e-9, rel=0)
+
+
+def test_kills_are_not_taken_for_a_lack_of_memory(ray_cluster, corpus, tmp_path):
+    with pytest.raises(TrainingError, match="SIGKILL; giving up after 3 failures") as caught:
+        raymega.train(tiny_config(corpus, "gpt", tmp_path, cluster__max_restarts=2), task=Faulty("die", (1,)))
+    assert "memory" not in str(caught.value)
+    assert not events(tmp_path, "out_of_memory")
+
+
+def test_a_kill_that_the_kernel_owns_up_to_halves_the_micro_batch(ray_cluster, corpus, tmp_path):
+    task = KilledForMemory("die", (2,), once=str(tmp_path / "struck"))
+    raymega.train(tiny_config(corpus, "gpt", tmp_path / "run", train__steps=2), task=task)
+    assert [event["message"][-2:] for event in events(tmp_path / "run", "out_of_memory")] == ["4."]
+
+
+def test_a_worker_whose_rank_always_dies_is_left_out(ray_cluster, corpus, tmp_path):
+    settings = {"cluster__workers": [1, 2], "cluster__max_restarts": 1, "cluster__grow_seconds": 600}
+    raymega.train(tiny_config(corpus, "gpt", tmp_path, train__steps=2, **settings), task=Faulty("die", (1,), rank=1))
+    (left_out,) = events(tmp_path, "left_out")
+    assert left_out["device"] == f"worker {events(tmp_path, 'start')[0]['ranks'][1]['worker_pid']}"
+    assert column(tmp_path, "workers") == [1, 1]
+
+
+def test_a_driver_that_slept_accuses_nobody(ray_cluster, corpus, tmp_path, monkeypatch):
+    poll, slept = Crew.poll, []
+
+    def poll_after_a_suspension(crew):
+        if slept or not column(tmp_path):
+            return poll(crew)
+        (rank,) = events(tmp_path, "start")[0]["ranks"]
+        slept.extend([rank["pid"], rank["worker_pid"]])
+        for pid in slept:
+            os.kill(pid, signal.SIGSTOP)
+        try:
+            if letters := poll(crew):  # they count as progress, so the sleep must come after them
+                slept.clear()
+                return letters
+            time.sleep(9)
+            return poll(crew)  # the driver is the first to wake
+        finally:
+            for pid in (rank["pid"], rank["worker_pid"]):
+                os.kill(pid, signal.SIGCONT)
+
+    monkeypatch.setattr(Crew, "poll", poll_after_a_suspension)
+    settings = {"cluster__hang_seconds": 8, "cluster__silence_seconds": 8, "train__steps": 10}
+    raymega.train(tiny_config(corpus, "gpt", tmp_path, **settings), task=Faulty("dawdle", range(99)))
+    assert slept
+    assert not events(tmp_path, "fault")
+
+
+def test_a_bug_in_a_host_s_thread_reaches_the_driver_and_ray_s_log(ray_cluster, corpus, tmp_path):
+    raymega.train(tiny_config(corpus, "gpt", tmp_path, train__steps=1), task=BuggyHost(str(tmp_path / "struck")))
+    (failure,) = events(tmp_path, "worker_failed")
+    assert "in broken_relay" in failure["message"] and "a bug in the host" in failure["message"]
+    logs = Path(ray._private.worker.global_worker.node.get_logs_dir_path())
+    assert any("in broken_relay" in file.read_text() for file in logs.glob("worker-*.err"))
 
 
 def test_ctrl_c_saves_and_a_dead_driver_blocks_nobody(corpus, tmp_path):

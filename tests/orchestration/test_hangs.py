@@ -1,4 +1,4 @@
-"""Blaming a hang on the rank that the others wait for, where their stacks cannot tell."""
+"""Blaming a hang on the rank that the others wait for, where their phases cannot tell."""
 
 import pytest
 import torch
@@ -8,10 +8,6 @@ from raymega.config.schema import LayoutConfig
 from raymega.orchestration.hangs import RankState, find_stuck
 from raymega.parallel.mesh import Mesh, count_collectives
 from tests.ranks import on_ranks
-
-READING_TOTALS = 'Thread 1:\n  File "raymega/engine/engine.py", line 1 in backward'
-RECEIVING = 'Thread 1:\n  File "torch/distributed/pipelining/schedules.py", line 1 in _wait_batch_p2p'
-IN_THE_HEAD = 'Thread 1:\n  File "task.py", line 1 in forward'
 
 
 def counts_when_stuck(stuck):
@@ -28,7 +24,7 @@ def counts_when_stuck(stuck):
 @pytest.mark.parametrize("stuck", [1, 2])
 def test_the_rank_that_is_behind_and_waits_for_nobody_is_blamed(stuck):
     counts = on_ranks(4, counts_when_stuck, stuck)
-    assert find_stuck({rank: RankState(READING_TOTALS, own) for rank, own in enumerate(counts)}) == [stuck]
+    assert find_stuck({rank: RankState(own, "totals") for rank, own in enumerate(counts)}) == [stuck]
 
 
 def counts_after_messages():
@@ -42,16 +38,17 @@ def counts_after_messages():
 
 def test_a_pipeline_s_unequal_messages_blame_nobody():
     counts = on_ranks(3, counts_after_messages)
-    assert find_stuck({rank: RankState(READING_TOTALS, own) for rank, own in enumerate(counts)}) == [0, 1, 2]
+    assert find_stuck({rank: RankState(own, "totals") for rank, own in enumerate(counts)}) == [0, 1, 2]
 
 
 @pytest.mark.parametrize(
     "states",
     [
-        [RankState(IN_THE_HEAD, None), RankState("", None)],  # frozen
-        [RankState(IN_THE_HEAD, {"data": 3}), RankState(IN_THE_HEAD, None), RankState(IN_THE_HEAD, {"data": 4})],
-        [RankState(RECEIVING, {"data": 3}), RankState(IN_THE_HEAD, {}), RankState(RECEIVING, {"data": 4})],
-        [RankState(IN_THE_HEAD, {}, ended=True), RankState(RECEIVING, {})],
+        [RankState(None), RankState(None, frozen=True)],
+        [RankState({"data": 3}, "forward"), RankState(None), RankState({"data": 4}, "forward")],
+        [RankState({"data": 3}, "passes"), RankState({}, "forward"), RankState({"data": 4}, "passes")],
+        [RankState({}, "forward", ended=True), RankState({}, "passes")],
+        [RankState({}, "connecting"), RankState({}, "starting")],
     ],
 )
 def test_other_signs_point_to_rank_one(states):

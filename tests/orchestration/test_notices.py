@@ -1,45 +1,20 @@
 """The pre-emption watcher, against a mock. No test may leave `metadata_url` at its default."""
 
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
-
 import pytest
 
 from raymega.config.check import check
 from raymega.errors import ConfigError
 from raymega.orchestration import notices
+from tests.metadata import metadata_server
 from tests.tiny import tiny_config
-
-QUESTIONS = {
-    "/latest/meta-data/spot/instance-action": ("X-aws-ec2-metadata-token", "secret"),
-    "/computeMetadata/v1/instance/preempted": ("Metadata-Flavor", "Google"),
-}
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_PUT(self):
-        proper = self.path == "/latest/api/token" and self.headers["X-aws-ec2-metadata-token-ttl-seconds"]
-        self.answer(*((200, "secret") if proper else (400, "")))
-
-    def do_GET(self):
-        header, value = QUESTIONS[self.path]
-        self.answer(*(self.server.answers.pop(0) if self.headers[header] == value else (401, "")))
-
-    def answer(self, status, text):
-        self.send_response(status)
-        self.end_headers()
-        self.wfile.write(text.encode())
 
 
 @pytest.fixture
 def mock(monkeypatch):
     monkeypatch.setattr(notices, "POLL_SECONDS", 0)
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.url = f"http://127.0.0.1:{server.server_port}"
+    with metadata_server() as server:
         monkeypatch.setenv("http_proxy", server.url)  # a proxied request has a whole URL for its path, and fails
-        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         yield server
-        server.shutdown()
 
 
 @pytest.mark.parametrize(
