@@ -55,10 +55,10 @@ def test_a_refusal_by_the_store_is_tried_again_and_is_then_the_node_s_problem(se
     (tmp_path / readiness.INFO).touch()
     pickled = pickle.dumps(tiny_job(bucket, "gpt", tmp_path).for_workers())
     monkeypatch.setenv("RAYMEGA_CACHE", str(tmp_path / "another-node"))
-    server.fault = lambda method, path: 403
+    server.fault = lambda method, path: "403 Forbidden"
     with pytest.raises(readiness.NodeUnready, match="credentials"):
         readiness.open_job(pickled)
-    refusals = [403]
+    refusals = ["403 Forbidden"]
     server.fault = lambda method, path: refusals.pop() if refusals else None
     readiness.open_job(pickled)
     assert not refusals
