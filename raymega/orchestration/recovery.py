@@ -47,7 +47,7 @@ class Recovery:
         counted = self._count(fault)
         left_out = self._strike(fault) if fault.kind in ("hardware", "unreachable") else []
         if left_out and self._is_hopeless(crew):
-            raise _give_up(fault, "as the run has too few healthy workers without it")
+            raise _give_up(fault, "since it has happened before and no other worker can take over")
         if any(self.health.is_first_time_out(suspect) for suspect in left_out):
             counted.pop()  # the next try is a different one
         else:

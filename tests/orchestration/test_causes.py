@@ -1,14 +1,15 @@
 """What is taken as evidence for the cause of a fault."""
 
 import pickle
+from unittest.mock import MagicMock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from raymega.engine.trouble import cause_of
-from raymega.errors import DataError, DataUnreachable
-from raymega.orchestration import readiness
+from raymega.errors import DataError, DataUnreachable, Diverged, TrainingError
+from raymega.orchestration import readiness, tune
 from raymega.orchestration.oom import count_oom_kills
 from tests.tiny import tiny_job
 
@@ -48,6 +49,15 @@ def test_kills_for_memory_are_counted_in_the_own_cgroup_or_else_the_machine(tmp_
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert count_oom_kills(tmp_path) == count
+
+
+@pytest.mark.parametrize(
+    ("error", "status"),
+    [(Diverged("it blew up"), "diverged"), (TrainingError("Rank 0 raised ValueError: age is not finite"), "failed")],
+)
+def test_a_trial_s_status_follows_the_type_of_its_error(tmp_path, monkeypatch, error, status):
+    monkeypatch.setattr(tune, "plan_job", MagicMock(side_effect=error))
+    assert tune._run_trial(MagicMock(), MagicMock(status="pending"), tmp_path / "stop").status == status
 
 
 def test_a_refusal_by_the_store_is_tried_again_and_is_then_the_node_s_problem(server, bucket, tmp_path, monkeypatch):
