@@ -111,6 +111,7 @@ def test_a_pre_emption_notice_saves_the_run_which_goes_on_without_that_node(corp
         with Victim(tiny_job(corpus, "gpt", tmp_path, cluster__workers=[1, 2], **watched, **ENDLESS, **ON_CPUS)) as run:
             run.wait_until(lambda: run.steps)
             run.through(lambda: server.answers.append((200, "TRUE")), 1)  # to whichever node asks first
+            run.wait_until(lambda: run.seen("resize"))
             (drain,), (saved,), (resize,) = run.seen("drain"), run.seen("checkpoint"), run.seen("resize")
     assert "pre-empting" in drain["message"]
     assert (resize["cause"], resize["lost_steps"], resize["step"]) == ("drain", 0, saved["step"] + 1)
