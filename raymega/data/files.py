@@ -10,7 +10,7 @@ from typing import Any
 from raymega.config.schema import DataConfig, DataFormat
 from raymega.data.cache import Snapshot
 from raymega.data.seal import SMALL_BYTES, Seal, Watch
-from raymega.errors import ConfigError, DataError
+from raymega.errors import ConfigError, DataError, DataUnreachable
 from raymega.storage import object_place, place
 
 _SUFFIXES: dict[str, DataFormat] = {".txt": "text", ".csv": "csv", ".tsv": "csv", ".hdf5": "hdf5", ".h5": "hdf5"}
@@ -86,5 +86,5 @@ def _locate(name: str, snapshot: Snapshot | None) -> tuple[str, str]:
         copy = snapshot.fetch() / next(iter(snapshot.files))
         return str(copy), f"{name} (copied to {copy})"
     if not os.path.isfile(name):
-        raise DataError(f"there is no file {name} on this node; put the data where every node can read it")
+        raise DataUnreachable(f"there is no file {name} on this node; put the data where every node can read it")
     return name, name

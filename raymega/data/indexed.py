@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from raymega.data.cache import Snapshot
 from raymega.data.mapping import MappedFile
 from raymega.data.seal import Seal, Watch
-from raymega.errors import DataError
+from raymega.errors import DataError, DataUnreachable
 from raymega.storage import ObjectPlace, object_place
 
 MAGIC = b"MMIDIDX\0\0"
@@ -182,9 +182,9 @@ def _find(given: str) -> str:
         prefix = prefix[:-4]
     missing = [prefix + suffix for suffix in (".bin", ".idx") if not os.path.exists(prefix + suffix)]
     if len(missing) == 1:
-        raise DataError(f"{missing[0]} is missing; a shard needs both its .bin and its .idx")
+        raise DataUnreachable(f"{missing[0]} is missing; a shard needs both its .bin and its .idx")
     if missing:
-        raise DataError(f"no shard at {prefix}: {prefix}.bin and .idx do not exist; {_advice(Path(prefix))}")
+        raise DataUnreachable(f"no shard at {prefix}: {prefix}.bin and .idx do not exist; {_advice(Path(prefix))}")
     return prefix
 
 
@@ -215,7 +215,7 @@ def _map(watch: Watch) -> MappedFile:
     try:
         mapping = MappedFile(watch.path)
     except OSError as error:
-        raise DataError(f"{watch.name} cannot be read: {error.strerror}") from None
+        raise DataUnreachable(f"{watch.name} cannot be read: {error.strerror}") from None
     if len(mapping) < 1024 and mapping.view()[:23] == b"version https://git-lfs":
         raise DataError(f"{watch.name} is a Git LFS pointer, not the data; run `git lfs pull`")
     return mapping

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from raymega.data.cache import build_once, cache_folder
-from raymega.errors import DataError, UserError
+from raymega.errors import DataError, DataUnreachable, UserError
 from raymega.storage import LocalPlace
 from raymega.versioned import read_versioned, write_versioned
 
@@ -94,7 +94,7 @@ class Watch:
         try:
             yield
         except OSError as error:
-            raise DataError(f"{self.name} cannot be read: {error.strerror}") from None
+            raise DataUnreachable(f"{self.name} cannot be read: {error.strerror}") from None
 
 
 def _state(path: str) -> _State:

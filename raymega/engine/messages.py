@@ -61,6 +61,7 @@ class Part:
     stall_seconds: float
     seconds: float
     error: str | None = None
+    diverged: bool = False  # it failed because a value is not finite
 
 
 @dataclass(frozen=True)

@@ -54,12 +54,14 @@ class Saver:
 
     def _write(self, pieces: Mapping[str, Piece], progress: Progress, began: float, stall: float | None) -> None:
         file, error = self.store.rank_file(progress.step, self.token, self.world.rank), None
+        diverged = False
         # A background save that waited for the store would hold up the next one, and training with it.
         wait = math.inf if stall is None else 0
         try:
             size, index = patiently(lambda: write_pieces(file, pieces, lambda: self.link.send(Tick())), file, wait)
         except (OSError, FloatingPointError, LostFolder) as failure:
-            size, index, error = 0, {}, str(failure)
+            size, index, error, diverged = 0, {}, str(failure), isinstance(failure, FloatingPointError)
         seconds = time.perf_counter() - began
         stall = seconds if stall is None else stall
-        self.link.send(Part(progress, self.world.rank, self.world.size, file.name, size, index, stall, seconds, error))
+        rank, num_ranks = self.world.rank, self.world.size
+        self.link.send(Part(progress, rank, num_ranks, file.name, size, index, stall, seconds, error, diverged))

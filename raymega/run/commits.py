@@ -20,6 +20,7 @@ class Commits:
     def __init__(self, job: Job, store: Store, recorder: Recorder) -> None:
         self.job, self.store, self.recorder = job, store, recorder
         self.last_error, self._evaluated = "", False
+        self.diverged = False  # whether the last save held a value that is not finite
         self.begin("", 0)
 
     def begin(self, token: str, step: int, replay: Replay | None = None) -> None:
@@ -43,6 +44,7 @@ class Commits:
         if len(self._parts[step]) < part.num_ranks:
             return
         parts = sorted(self._parts.pop(step), key=lambda part: part.rank)
+        self.diverged = any(part.diverged for part in parts)
         errors = [f"rank {part.rank}: {part.error}" for part in parts if part.error]
         try:
             if errors:

@@ -12,7 +12,7 @@ from raymega.config.decode import encode
 from raymega.config.recipe import recipe
 from raymega.engine.job import Job
 from raymega.engine.messages import Busy, Ended, Event, File, Loaded, Message, Metrics, Output, Part, Start
-from raymega.errors import DamagedCheckpoint, Interrupted, TrainingError
+from raymega.errors import DamagedCheckpoint, Diverged, Interrupted, TrainingError
 from raymega.keys import derive
 from raymega.ownership.owner import Owner
 from raymega.patience import when_there_is_room
@@ -147,7 +147,7 @@ class Run:
             self._keep(replace(self.info, rollbacks=(*self.info.rollbacks, ended.leave_out), rewind_before=first))
             self.disrupted("rollback", f"{ended.detail}; rolling back, to leave out steps {first} to {last}.")
         elif ended.reason in ("done", "replayed") and self.commits.saved_step < ended.step:
-            raise TrainingError(
+            raise (Diverged if self.commits.diverged else TrainingError)(
                 f"the checkpoint of step {ended.step} could not be saved ({self.commits.last_error}). "
                 f"Once that is put right, the same command continues from step {self.commits.saved_step}"
             )

@@ -3,7 +3,7 @@
 import pytest
 
 from raymega.checkpoint.manifest import verify
-from raymega.errors import TrainingError
+from raymega.errors import Diverged, TrainingError
 from raymega.storage import place
 from tests.faulty import Faulty
 from tests.ranks import train_on_ranks
@@ -41,7 +41,7 @@ def test_a_lasting_nan_rolls_back_twice_then_fails_and_no_checkpoint_holds_it(tr
 
 
 def test_weights_that_are_not_finite_are_never_committed(train, tmp_path):
-    with pytest.raises(TrainingError, match=r"could not be saved .*is not finite"):
+    with pytest.raises(Diverged, match=r"could not be saved .*is not finite"):
         train("run", train__steps=2, train__precision="fp32", optim__lr=1e38, optim__weight_decay=1e9)
     assert not list((tmp_path / "run/checkpoints").iterdir())
 
