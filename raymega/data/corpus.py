@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from raymega.config.recipe import WHOLE_DIGEST
 from raymega.config.schema import Config, DataConfig, DataFormat
 from raymega.data.files import formats
 from raymega.data.indexed import Shard
@@ -68,6 +69,9 @@ def open_corpus(config: Config, *, tokenizer_needed_by: str | None = None) -> Co
             notes.append(preview(shard.prefix, shard.tokens, tokenizer))
         shard.release()
     fingerprint = {key: fingerprints[shard] for key, shard in every.items()}
+    for key, shard in every.items():
+        if (record := recorded.get(shard)) and (seal := record.files.get(".bin")) and seal.size > SMALL_BYTES:
+            fingerprint[key + WHOLE_DIGEST] = str(seal.sha256)  # the other entry covers only a sample of it
     if tokenizer is not None:
         fingerprint["tokenizer"] = tokenizer.fingerprint
     return Corpus(

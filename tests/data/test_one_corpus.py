@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import raymega
+from raymega.config.recipe import changes
 from raymega.config.schema import GptTask
 from raymega.data import indexed
 from raymega.data.corpus import open_corpus
@@ -203,6 +204,14 @@ def test_damage_anywhere_in_a_prepared_shard_is_found(large):
         pickle.loads(sent)
 
 
+def test_a_small_edit_that_is_prepared_again_is_another_corpus(large):
+    before = load(job(GptTask(), large))
+    overwrite(f"{large}.bin", UNSAMPLED)
+    record.record_tokenizer(large, before.tokenizer)
+    (change,) = changes(before.fingerprint, load(job(GptTask(), large)).fingerprint)
+    assert str(change) == "data.paths[0].bin: new content" and not change.acceptable
+
+
 def test_a_large_shard_is_read_whole_only_when_its_time_is_new_and_then_once_on_a_node(large, monkeypatch):
     from raymega.data import seal
 
@@ -221,7 +230,8 @@ def test_a_large_shard_with_no_whole_digest_keeps_its_fingerprint_and_stops_at_a
     expected, path = load(job(GptTask(), large)).fingerprint, record.record_path(large)
     path.write_text(json.dumps({key: value for key, value in json.loads(path.read_text()).items() if key != "files"}))
     planned = tiny_job(corpus, "gpt", tmp_path / "run", data__paths=large)
-    assert planned.data.fingerprint == expected
+    assert planned.data.fingerprint["data.paths[0]"] == expected["data.paths[0]"]
+    assert not changes(expected, planned.data.fingerprint) and not changes(planned.data.fingerprint, expected)
     with open_run(planned, quiet=True) as run:
         os.chmod(f"{large}.bin", 0o600)
         train_to(run, 5)
