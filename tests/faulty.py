@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 
 from raymega.checkpoint import tensors
-from raymega.data.files import DataFile
 from raymega.data.indexed import Shard
+from raymega.data.seal import Seal, Watch
 from raymega.tasks.task import Bert, Gpt
 
 
@@ -163,7 +163,7 @@ class _NodeData(_Numbered):
             if file.suffix == ".unmounted":
                 Shard(f"{self.folder}/mount/documents")
             elif file.suffix == ".changed":
-                DataFile(str(file), 1, None).local()
+                Watch(str(file), str(file), Seal(1, 0, ""))
             elif file.suffix == ".refused_once":
                 file.unlink()
                 raise OSError("AWS Error ACCESS_DENIED during HeadObject operation")

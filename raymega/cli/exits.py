@@ -48,5 +48,6 @@ def _is_a_wrong_path(error: OSError) -> bool:
 
 def _exit(message: str, status: int, own: bool = False) -> None:
     if os.environ.get("LOCAL_RANK", "0") == "0" or own:  # under torchrun, every rank finds the same mistake
-        say(message, sys.stderr)
+        with contextlib.suppress(OSError):  # the terminal has closed
+            say(message, sys.stderr)
     raise SystemExit(status)

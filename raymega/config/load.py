@@ -1,5 +1,6 @@
 """Reading a config from YAML and dotted overrides, and writing one."""
 
+import json
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -11,7 +12,7 @@ from raymega.config.decode import SettingError, decode, encode
 from raymega.config.home import read_home
 from raymega.config.schema import Config
 from raymega.errors import ConfigError
-from raymega.storage import place
+from raymega.storage import Place, place
 from raymega.text import read_text
 
 VERSION = 1
@@ -91,9 +92,16 @@ def _follow_moved_run(path: str, data: dict[str, Any]) -> None:
     """A run's own config.yaml means the folder that it is in, unless its run.dir was edited."""
     file, run = place(path), data.get("run")
     if file.name == "config.yaml" and isinstance(run, dict) and (file.parent / "run.json").stat():
-        home = read_home(file.parent)
-        if home is None or home.dir in (written := str(run.get("dir")), written.partition("?")[0]):
+        written, home = str(run.get("dir")), read_home(file.parent)
+        if home.dir in (written, written.partition("?")[0]) if home else _saved_in(file.parent, written):
             run["dir"] = str(file.parent)
+
+
+def _saved_in(run_dir: Place, former: str) -> bool:
+    """Whether a run that is older than home.json was there: its events name each checkpoint's path."""
+    path = json.dumps(f"{former.partition('?')[0]}/checkpoints/step-").removesuffix('"')
+    events = run_dir / "events.jsonl"
+    return events.stat() is not None and f'"path": {path}'.encode() in events.read()
 
 
 def dump_config(config: Config) -> str:

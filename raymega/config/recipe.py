@@ -17,11 +17,11 @@ PLACES = (
     "data.lowercase",
     "model.init_from",
 )
-# In a fingerprint, this says that the task's own fields were recorded, and begins the key of each.
+# In a fingerprint, this holds the name of the task's own class, and begins the key of each of its fields.
 TASK_FIELDS = "task.fields"
 # This ends the key of a large shard's whole digest, which only a shard with a record has.
 WHOLE_DIGEST = ".bin"
-_CHANGEABLE = ("data.weights", "model.dropout", "model.attention_dropout", "model.attention_kernel")
+_CHANGEABLE = ("data.weights", "model.dropout", "model.attention_dropout", "model.attention_kernel", TASK_FIELDS)
 _CHANGEABLE_GROUPS = ("optim.", "train.", "data.eval_paths")
 _FIXED = ("optim.kind", "train.seed")
 
@@ -52,9 +52,8 @@ def recipe(config: Config, fingerprint: Mapping[str, str]) -> dict[str, Any]:
 
 
 def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Change]:
-    """A task's fields are compared only if `old` recorded them, and whole digests only if both have them."""
-    keys = [key for key in {**old, **new} if key != TASK_FIELDS]
-    keys = [key for key in keys if not key.endswith(f"]{WHOLE_DIGEST}") or (key in old and key in new)]
-    if TASK_FIELDS not in old:
-        keys = [key for key in keys if not key.startswith(f"{TASK_FIELDS}.")]
+    """A task's field or a whole digest is compared only if both have it. A task's class must stay, once recorded."""
+    optional = [key for key in {**old, **new} if key.startswith(f"{TASK_FIELDS}.") or key.endswith(f"]{WHOLE_DIGEST}")]
+    unknown = {key for key in optional if key not in old or key not in new} | ({TASK_FIELDS} - old.keys())
+    keys = [key for key in {**old, **new} if key not in unknown]
     return [Change(key, old.get(key), new.get(key)) for key in keys if old.get(key) != new.get(key)]

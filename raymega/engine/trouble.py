@@ -42,7 +42,8 @@ def cause_of(error: BaseException) -> Cause:
         return "peer"
     if isinstance(error, ChildProcessError):
         return "builder"
-    return "unreachable" if isinstance(error, OSError) else "error"
+    of_the_system = isinstance(error, OSError) and (error.errno is not None or type(error) is OSError)  # or pyarrow's
+    return "unreachable" if of_the_system else "error"
 
 
 def explain(error: BaseException) -> RaymegaError | None:

@@ -31,7 +31,7 @@ def token_losses(
     """Return `weight` times the summed loss, and each token's loss. Rows with label -1, or none, count for nothing.
 
     The gradients of the matrix and the bias are added in place during this call, so the first result must reach
-    `backward` once and unscaled, and the second not at all; anything else raises `UserError` before the update.
+    `backward` once and unscaled; anything else raises `UserError` before the update. The second is a constant.
     Collective over the tensor group.
     """
     if weight.numel() != 1:
@@ -158,13 +158,11 @@ class _TokenLosses(torch.autograd.Function):
             ctx.grad = softmax.vocabulary.tensor.sum(torch.cat(grads)).to(x.dtype)
         each = torch.cat(losses)
         ctx.use, ctx.total = use, each.sum()
-        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(each)
         return weight * ctx.total, each
 
     @staticmethod
-    def backward(ctx: Any, factor: Tensor | None, each_grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        if factor is None or each_grad is not None:
-            raise UserError(MISUSED_OBJECTIVE)
+    def backward(ctx: Any, factor: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         use = ctx.use
         use.factor = factor.reshape(()) if use.factor is None else use.factor + factor.reshape(())
         if not use.watched and count_misuses([use]):

@@ -96,8 +96,9 @@ class Attempt:
                 self._exited[sender] = body
             elif isinstance(body, orders.Halting):
                 self._halting.add(sender)
-            elif isinstance(body, Output):  # which is no sign of progress
+            elif isinstance(body, Output):
                 self.run.handle(body)
+                continue  # a rank that is stuck may well print
             elif isinstance(body, orders.Stack):
                 self._stacks[sender] = body.text
             elif isinstance(body, orders.Activity):

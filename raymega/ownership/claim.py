@@ -57,10 +57,15 @@ class Claim:
 
 
 def read_lease(root: Place) -> dict[str, Any]:
-    try:
-        return dict(json.loads((root / LEASE).read()))
-    except (FileNotFoundError, ValueError, TypeError):
-        return {}
+    """An object that grows between the request for its size and that for its bytes is read short, and so again."""
+    for _ in range(_TRIES):
+        try:
+            return dict(json.loads((root / LEASE).read()))
+        except FileNotFoundError:
+            break
+        except (ValueError, TypeError):
+            continue
+    return {}
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,8 @@ from raymega.storage import LocalPlace, ObjectPlace, Place
 RENEW_SECONDS = 3.0
 EXPIRY_SECONDS = 15.0
 SETTLE_SECONDS = 0.5  # in a store that ignores conditions, the later of two drivers that write at once wins
+_LEASE_BYTES = 512  # one size, so that a read that a renewal overtakes is still whole
+_KEEP = "keep"  # a file in the gate, kept fresh against programs that clear away what is empty or old
 _BOOT = Path("/proc/sys/kernel/random/boot_id")
 
 
@@ -69,6 +71,8 @@ class Owner:
     def _take_disk(self, root: Path) -> None:
         root.mkdir(parents=True, exist_ok=True)
         self._lock = self._lock_file(root / ".lock")
+        for stray in (name for name in _names(root / GATES) if (root / GATES / name).is_file()):
+            (root / GATES / stray).unlink(missing_ok=True)
         gates, lease = _names(root / GATES), read_lease(self.claim.root)
         known = lease.get("token") in gates
         dead = known and self._lock is not None and all(lease.get(key) == self._holder[key] for key in ("host", "boot"))
@@ -78,15 +82,15 @@ class Owner:
             self._outlast(lease)
         self.contested = bool(gates) and not dead
         for name in gates:
-            with contextlib.suppress(FileNotFoundError):
-                (root / GATES / name).rmdir()
+            _remove_gate(root / GATES / name)
         # A folder can replace only an empty one, so of two drivers that get here at once, one fails.
         draft = root / f"{GATES}-{self.claim.token}"
         (draft / self.claim.token).mkdir(parents=True)
         try:
+            (draft / self.claim.token / _KEEP).touch()
             draft.rename(root / GATES)
         except OSError as error:
-            (draft / self.claim.token).rmdir()
+            _remove_gate(draft / self.claim.token)
             draft.rmdir()
             if error.errno in (errno.ENOTEMPTY, errno.EEXIST):
                 raise self._refusal(read_lease(self.claim.root)) from None
@@ -134,6 +138,9 @@ class Owner:
     def _renew(self) -> None:
         while self._lost is None and not self._released.wait(RENEW_SECONDS):
             self._write_lease(released=False)
+            if isinstance(root := self.claim.root, LocalPlace):
+                with contextlib.suppress(OSError):
+                    os.utime(root.path / GATES / self.claim.token / _KEEP)
 
     def _write_lease(self, released: bool) -> None:
         try:
@@ -145,13 +152,13 @@ class Owner:
     def _let_go(self) -> None:
         if isinstance(root := self.claim.root, LocalPlace):
             with contextlib.suppress(OSError):
-                (root.path / GATES / self.claim.token).rmdir()
+                _remove_gate(root.path / GATES / self.claim.token)
                 (root.path / GATES).rmdir()
         if self._lock is not None:
             self._lock.close()
 
     def _lease(self, released: bool) -> bytes:
-        return json.dumps(self._holder | {"time": time.time(), "released": released}).encode()
+        return json.dumps(self._holder | {"time": time.time(), "released": released}).ljust(_LEASE_BYTES).encode()
 
     def _refusal(self, holder: dict[str, Any]) -> CheckpointError:
         who = f" (process {holder['pid']} on {holder['host']})" if "pid" in holder and not holder["released"] else ""
@@ -163,6 +170,13 @@ class Owner:
 def _may_be_live(lease: dict[str, Any]) -> bool:
     """Clocks differ between hosts, so only a lease long out of date is taken without watching it."""
     return not lease.get("released") and time.time() - lease.get("time", 0) < 20 * EXPIRY_SECONDS
+
+
+def _remove_gate(gate: Path) -> None:
+    for name in _names(gate):
+        (gate / name).unlink(missing_ok=True)
+    with contextlib.suppress(FileNotFoundError):
+        gate.rmdir()
 
 
 def _names(folder: Path) -> list[str]:

@@ -86,9 +86,11 @@ class Recorder:
         for reporter in reporters:
             try:
                 call(reporter)
-            except LostFolder:
-                pass  # the run finds that out for itself
             except Exception as error:
+                if getattr(reporter, "steers_the_run", False):
+                    raise
+                if isinstance(error, LostFolder):
+                    continue  # the run finds that out for itself
                 if not any(reporter is each for each in self._failed):
                     self._failed.append(reporter)
                     name = type(reporter).__name__

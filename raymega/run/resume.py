@@ -7,7 +7,7 @@ from raymega.checkpoint.manifest import Manifest, read_manifest
 from raymega.checkpoint.store import Store
 from raymega.config.architecture import fill_model
 from raymega.config.load import load_config
-from raymega.config.recipe import PLACES, Change, changes, recipe
+from raymega.config.recipe import Change, changes, recipe
 from raymega.config.schema import Config
 from raymega.convert.runs import find_checkpoint
 from raymega.data.stream import Stream
@@ -26,7 +26,7 @@ class Origin:
     progress: Progress
     changes: list[Change]  # that apply from the next step
     branched: bool = False
-    on_record: bool = False  # changes.json already leads from this checkpoint to the job's recipe
+    on_record: bool = False  # changes.json already says what follows this checkpoint
     replay: Replay | None = None
 
 
@@ -90,14 +90,17 @@ def _origin(job: Job, folder: Place, manifest: Manifest, since: list[Accepted], 
         )
     had = recipe(old, manifest.fingerprint)
     found, replay = changes(had, wanted), None
-    on_record = bool(since) and not changes(recipe(_stored(since[-1].config), since[-1].fingerprint), wanted)
-    _refuse_changes(job, folder, old, found, consent=branched or on_record or job.config.run.accept_changes)
-    if on_record and (later := [change.step for change in since if change.step > manifest.step]):
+    unrecorded = changes(recipe(_stored(since[-1].config), since[-1].fingerprint), wanted) if since else found
+    later = [change.step for change in since if change.step > manifest.step]
+    on_record, consent = bool(later) or (bool(since) and not unrecorded), job.config.run.accept_changes
+    _refuse_changes(job, folder, old, found, consent=branched or on_record or consent)
+    if later:  # whatever else has changed waits for the last of them
+        _refuse_changes(job, folder, old, unrecorded, consent)
         then = recipe(_stored(since[0].config) if since[0].step == manifest.step else old, {})
         # The steps until then get the settings that they had. Other validation data changes nothing that is learned.
         settings = {change.key: change.old for change in changes(then, recipe(job.config, {}))}
         replay = Replay(later[0], settings)
-        found = [change for change in changes(had, then | job.data.fingerprint) if not change.key.startswith(PLACES)]
+        found = [change for change in changes(had, then | job.data.fingerprint) if change.key in then]
     progress = Progress.from_json(manifest.progress)
     if old.data.weights != job.during(replay).config.data.weights:
         earlier = job.task.load(replace(job.config, data=replace(job.config.data, weights=old.data.weights)))

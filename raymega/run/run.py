@@ -12,7 +12,7 @@ from raymega.config.decode import encode
 from raymega.config.recipe import recipe
 from raymega.engine.job import Job
 from raymega.engine.messages import Busy, Ended, Event, File, Loaded, Message, Metrics, Output, Part, Start
-from raymega.errors import DamagedCheckpoint, Diverged, Interrupted, TrainingError
+from raymega.errors import DamagedCheckpoint, Diverged, Interrupted, StorageDown, TrainingError
 from raymega.keys import derive
 from raymega.ownership.owner import Owner
 from raymega.patience import when_there_is_room
@@ -94,10 +94,10 @@ class Run:
         self._origin = origin = find_origin(self.job, self._damaged, self.info.rewind_before)
         try:
             self.store.discard_drafts()
-        except OSError:
-            # On a disk, a lost rank may still hold a file. In a bucket, a late manifest could commit what is left.
-            if not self.dir.local:
-                raise
+        except StorageDown:
+            raise  # what is left could yet be committed, by the late manifest of an earlier driver
+        except OSError as error:  # a lost rank may still hold a file, and a bucket may allow no deletes
+            self.recorder.warn("prune_failed", f"An unfinished save could not be deleted: {error}", step=self.step)
         token = uuid.uuid4().hex[:8]
         self.commits.begin(token, origin.progress.step, origin.replay)
         return Start(

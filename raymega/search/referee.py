@@ -14,6 +14,8 @@ _BLOW_UP = 3.0  # times the first loss
 class Referee:
     """A `Reporter`. It keeps `trial` current in the ledger, and calls `stop` once its status is settled."""
 
+    steers_the_run = True  # so its failure is the trial's, where a mirror's is only a warning
+
     def __init__(self, trial: Trial, ledger: Ledger, rungs: dict[int, int], reduction: int, stop: Callable[[], None]):
         self.trial, self.ledger, self.rungs, self.reduction, self.stop = trial, ledger, rungs, reduction, stop
         self._bad_steps = 0

@@ -20,7 +20,7 @@ _SCALARS = (bool, int, float, str)
 
 def field_fingerprint(task: object) -> dict[str, str]:
     """Return entries for `Datasets.fingerprint`. No value is refused: one with no lasting spelling counts by type."""
-    entries = {TASK_FIELDS: "recorded"}
+    entries = {TASK_FIELDS: type(task).__name__}
     for name, value in _settings(task).items():
         text = json.dumps(_plain(value, _DEEPEST), sort_keys=True)
         entries[f"{TASK_FIELDS}.{name}"] = text if len(text) <= _LONGEST else _digest(text.encode())
@@ -31,12 +31,15 @@ def _settings(task: object) -> dict[str, Any]:
     """The constructor's arguments and the class's constants. Other attributes may be caches that `load` fills."""
     classes = type(task).__mro__[:-1]
     names = {name for cls in classes for name, value in vars(cls).items() if isinstance(value, (*_SCALARS, tuple))}
+    arguments: set[str] = set()
     for cls in classes:
         if inspect.isfunction(constructor := vars(cls).get("__init__")):
-            names.update(list(inspect.signature(constructor).parameters)[1:])
+            arguments.update(list(inspect.signature(constructor).parameters)[1:])
+    names |= arguments
     if is_dataclass(task):
         names -= {field.name for field in fields(task) if not (field.init and field.compare)}
-    return {name: getattr(task, name) for name in sorted(names) if not name.startswith("_") and hasattr(task, name)}
+    owners = {name: task if name in arguments else type(task) for name in sorted(names) if not name.startswith("_")}
+    return {name: getattr(owner, name) for name, owner in owners.items() if hasattr(owner, name)}
 
 
 def _plain(value: Any, depth: int) -> Any:

@@ -69,10 +69,11 @@ class DlloggerReporter:
         self._samples = self._epoch = 0
         head = self._line(self._began, "PARAMETER", {"Config": [self._params], "SEED": self._params.get("train.seed")})
         try:
-            journal.rewind(step)  # which drops a summary
-            kept = _step_of(next(journal.newest_first(), head)) - 1  # the last step may lack its evaluation
-            stored = next(journal.records(), head)
-            if kept < 2 or stored["data"] != json.loads(json.dumps(head["data"])):
+            stored, kept = next(journal.records(), {}), 0.0
+            if stored.get("data") == json.loads(json.dumps(head["data"])):  # and not another program's or recipe's
+                journal.rewind(step)  # which drops a summary
+                kept = _step_of(next(journal.newest_first(), head)) - 1  # the last step may lack its evaluation
+            if kept < 2:
                 journal.replace(chain([head], map(self._entry, self._history(None))))
                 return
             self._began = float(stored["timestamp"])

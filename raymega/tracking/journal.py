@@ -55,6 +55,7 @@ class Journal:
             patiently(self._download, file)
             threading.Thread(target=self._upload_now_and_then, name="raymega-journal", daemon=True).start()
         self._local.append(b"")
+        self._unshare()
         self.size = next((end for end, _ in self._backwards()), 0)  # in bytes, without a torn line
         self._torn = True  # whether the file may be longer than that
 
@@ -76,6 +77,7 @@ class Journal:
         self._unwritten = [record for record in self._unwritten if self._step_of(record) <= step]
         if (end := self._end_of(step)) < self.size:
             with self._uploading:
+                self._unshare()
                 self._local.truncate(end)
                 self.size, self._uploaded = end, False
 
@@ -106,6 +108,11 @@ class Journal:
             patiently(self.sync, self._file, at_most=_CLOSE_SECONDS)
         if not self._file.local:
             shutil.rmtree(self._local.path.parent, ignore_errors=True)
+
+    def _unshare(self) -> None:
+        """A folder that was copied by hard links has the very same file, and these changes are made in place."""
+        if self._local.path.stat().st_nlink > 1:
+            self.detach()
 
     def _line(self, record: Record) -> bytes:
         return self._prefix + json.dumps(record, allow_nan=False).encode() + b"\n"

@@ -31,7 +31,7 @@ WRONG = {
     "twice": lambda loss, x, w: (once := loss(x, w)[0]) + once,
     "dropped": lambda loss, x, w: [loss(x, w), w * x.sum()][1],
     "detached": lambda loss, x, w: loss(x, w)[0].detach(),
-    "each token's added": lambda loss, x, w: (both := loss(x, w))[0] + w * both[1].sum(),
+    "each token's in its place": lambda loss, x, w: w * loss(x, w)[1].sum() + 0 * x.sum(),
 }
 
 

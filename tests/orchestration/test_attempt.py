@@ -6,6 +6,7 @@ from unittest.mock import MagicMock
 
 import pytest
 
+from raymega.engine.messages import Output
 from raymega.orchestration import orders
 from raymega.orchestration.clock import AwakeClock
 
@@ -39,3 +40,12 @@ def test_a_death_outranks_what_it_does_to_the_survivors(said, lost, kind, start)
     crew.poll = poll
     fault = Attempt(run, crew, ["a", "b"]).follow(lambda: False)
     assert fault.kind == kind and fault.message.startswith(start)
+
+
+def test_a_rank_that_only_prints_has_hung():
+    run, seconds = MagicMock(), iter(range(1000))
+    run.job.config.cluster.hang_seconds = 10
+    crew = MagicMock(hosts={"a": orders.Hello("node", "127.0.0.1", 1, 1, None)}, lost={}, busy=set())
+    crew.poll = lambda: crew.busy.clear() or [("a", run.next_start().token, Output(0, b"retrying\n"))]
+    crew.clock.now = lambda: next(seconds)
+    assert Attempt(run, crew, ["a"]).follow(lambda: False).kind == "hang"

@@ -4,6 +4,7 @@ import fcntl
 import os
 import shutil
 import socket
+import subprocess
 import threading
 from dataclasses import replace
 
@@ -166,3 +167,61 @@ def test_the_config_of_a_moved_run_continues_it(corpus, tmp_path):
     assert not (tmp_path / "run").exists()
     file.write_text(file.read_text().replace(str(tmp_path / "moved"), "edited"))
     assert raymega.load_config(file).run.dir == "edited"
+
+
+def test_an_older_run_follows_its_folder_unless_its_config_was_edited(corpus, tmp_path):
+    with open_run(tiny_job(corpus, run_dir=tmp_path / "run"), quiet=True) as run:
+        train_to(run, 2)
+    (tmp_path / "run/home.json").unlink()
+    os.rename(tmp_path / "run", tmp_path / "moved")
+    file = tmp_path / "moved/config.yaml"
+    assert raymega.load_config(file).run.dir == str(tmp_path / "moved")
+    file.write_text(file.read_text().replace(str(tmp_path / "run"), "edited"))
+    assert raymega.load_config(file).run.dir == "edited"
+
+
+def test_a_renewal_during_a_proof_loses_nothing(bucket, server, frozen):
+    taken, sizes = Owner(bucket / "run"), set()
+
+    def renew_before_each_read(method, path):
+        if method == "GET" and path.endswith(".lease"):
+            server.fault = lambda method, path: None
+            taken._holder["pid"] *= 10  # as the time's digits do, this makes the text longer
+            server.client.put_object(Bucket=bucket.name, Key="run/.lease", Body=taken._lease(released=False))
+            sizes.add(len(taken._lease(released=False)))
+            server.fault = renew_before_each_read
+
+    server.fault = renew_before_each_read
+    for _ in range(3):
+        taken.claim.prove()
+    assert len(sizes) == 1
+
+
+def test_clearing_empty_folders_and_stray_files_stop_nobody(tmp_path):
+    (tmp_path / ".owner").mkdir()
+    (tmp_path / ".owner/.DS_Store").touch()
+    taken = Owner(place(tmp_path))
+    subprocess.run(["find", tmp_path, "-type", "d", "-empty", "-delete"], check=True)
+    taken.claim.prove()
+    taken.release()
+    assert not (tmp_path / ".owner").exists()
+
+
+def test_a_bucket_that_allows_no_deletes_still_resumes(corpus, bucket, server):
+    with open_run(tiny_job(corpus, run_dir=bucket / "run"), quiet=True) as run:
+        write_part(run, train_to(run, 2), 3)
+        server.fault = lambda method, path: "403 Forbidden" if method == "DELETE" else None
+        train_to(run, 4)
+    assert Store(bucket / "run").steps() == [2, 4]
+
+
+def test_a_copy_by_hard_links_has_a_record_of_its_own(corpus, tmp_path):
+    def train(name, last):
+        with open_run(tiny_job(corpus, run_dir=tmp_path / name), quiet=True) as run:
+            train_to(run, last)
+
+    train("run", 4)
+    shutil.copytree(tmp_path / "run", tmp_path / "copy", copy_function=os.link)
+    for name, last in [("copy", 10), ("run", 6), ("copy", 12)]:
+        train(name, last)
+    assert [column(tmp_path / name, "step") for name in ("run", "copy")] == [list(range(1, 7)), list(range(1, 13))]

@@ -97,6 +97,16 @@ def test_a_rollback_replays_accepted_changes_at_their_steps(corpus, tmp_path):
     assert len(ours) == 21 and ours == pytest.approx(theirs, abs=1e-9)
 
 
+def test_a_new_change_does_not_backdate_one_that_is_on_record(config, tmp_path):
+    train_on_ranks(1, config(optim__lr=1e-3, run__accept_changes=True, run__stop_at_step=6))
+    for step in (4, 6):
+        (tmp_path / f"run/checkpoints/step-00000{step}/manifest.json").write_text("damaged")
+    with pytest.raises(CheckpointError, match=r"optim\.lr: 0\.001 -> 0\.003"):
+        raymega.train(config())
+    train_on_ranks(1, config(optim__lr=1e-3, train__steps=9, run__accept_changes=True))
+    assert column(tmp_path / "run", "lr")[2:] == [3e-3] * 2 + [1e-3] * 5
+
+
 def test_a_branch_starts_from_any_checkpoint_and_then_needs_it_no_more(config, tmp_path):
     before, origin = contents(tmp_path / "run"), tmp_path / "run/checkpoints/step-000002"
     branch = {"run__dir": str(tmp_path / "branch"), "run__branch_from": str(origin), "run__keep_last": 1}

@@ -96,11 +96,17 @@ def train(corpus, folder, task, step, **settings):
     return train_on_ranks(1, tiny_config(corpus, "gpt", folder, run__stop_at_step=step, **settings), task=task)
 
 
+def test_a_resume_without_the_task_needs_consent(corpus, tmp_path):
+    train(corpus, tmp_path, Tuned(1), 1)
+    with pytest.raises(raymega.UserError, match=r"(?s)task\.fields: Tuned -> null.*run\.accept_changes"):
+        train(corpus, tmp_path, None, 2)
+    assert train(corpus, tmp_path, None, 2, run__accept_changes=True).step == 2
+
+
 @pytest.mark.parametrize(
     ("first", "same", "other"),
     [
         (Tuned(1), Tuned(1.0, scratch="elsewhere"), Tuned(2)),
-        (Tuned(1), Tuned(1), None),
         (Constructed(1), Constructed(1), Constructed(2)),
         (Constant(), Constant(), OtherConstant()),
     ],
@@ -111,9 +117,8 @@ def test_a_changed_field_is_refused(corpus, tmp_path, first, same, other):
         train(corpus, tmp_path, other, 2, run__accept_changes=True)
     assert train(corpus, tmp_path, same, 2).step == 2
     assert raymega.inspect(tmp_path, step=1) == raymega.inspect(tmp_path, step=1, task=same)
-    if other is not None:
-        with pytest.raises(raymega.UserError, match=r"task\.fields\.value"):
-            raymega.inspect(tmp_path, step=1, task=other)
+    with pytest.raises(raymega.UserError, match=r"task\.fields"):
+        raymega.inspect(tmp_path, step=1, task=other)
 
 
 @pytest.mark.parametrize(

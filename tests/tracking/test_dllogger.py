@@ -55,3 +55,10 @@ def test_a_file_that_cannot_be_used_only_warns(corpus, tmp_path):
             step(run, 1)
         assert len(events(folder, "dllogger")) == 1
     assert (tmp_path / "mine").read_text() == "precious"
+
+
+def test_a_file_of_nvidias_own_logger_is_written_anew(corpus, tmp_path):
+    (file := tmp_path / "theirs.json").write_text('DLLL {"type": "METADATA"}\nDLLL {"step": 5}\n')
+    with open_run(tiny_job(corpus, run_dir=tmp_path / "run", run__dllogger=str(file)), quiet=True) as run:
+        step(run, 1)
+    assert [line["step"] for line in read(file)] == ["PARAMETER", [0, 1], []]
