@@ -12,6 +12,7 @@ from raymega.engine.engine import Engine
 from raymega.engine.kernels import choose_kernels
 from raymega.parallel.mesh import Mesh
 from raymega.planner.calls import Recorder
+from tests.interpreter import interpreted
 from tests.ranks import mesh_for, on_ranks
 from tests.tiny import tiny_job
 
@@ -66,9 +67,11 @@ class DataDependentOps(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
+@interpreted
 @pytest.mark.parametrize(("kind", "optimizer"), [("bert", "lans"), ("gpt", "adamw"), ("ul2", "lamb")])
 def test_a_step_with_the_gpu_kernels_reads_one_result(corpus, kind, optimizer):
     settings = {"optim__kind": optimizer, "layout__micro_batch": 3, "train__precision": "fp32"}
+    settings |= {"model__num_layers": 1, "model__num_heads": 1}  # Triton's interpreter is slow
     job, seen = tiny_job(corpus, kind, **settings), []
     kernels = replace(choose_kernels(job, torch.device("cuda")), device=torch.device("cpu"), compiled=False)
     step = warm_step(Engine(job, Mesh(), replace(kernels, gpu_chunks=True)))
