@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from raymega.orchestration.local_autoscaler import autoscaling_cluster
+from raymega.launch.ray.local_autoscaler import autoscaling_cluster
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 SMALL = ["model.num_layers=2", "model.hidden_size=64", "model.num_heads=4", "run.mlflow=false"]

@@ -28,7 +28,7 @@ import pickle, resource, sys, time
 from pathlib import Path
 from raymega.config.load import load_config
 from raymega.data.unchanged import check_unchanged
-from raymega.engine.job import plan_job
+from raymega.job.job import plan_job
 
 job = plan_job(load_config(sys.argv[1]))
 opened = time.process_time()

@@ -18,7 +18,7 @@ from torch._dynamo.utils import counters
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from raymega.engine.engine import Engine
-from raymega.engine.kernels import choose_kernels
+from raymega.job.kernels import choose_kernels
 from raymega.parallel.mesh import Mesh
 from tests.tiny import tiny_job, write_corpus
 
@@ -34,7 +34,9 @@ def losses(job, compiled):
     curve, last = [], 0
     for step in range(1, STEPS + 1):
         graphs = counters["stats"]["unique_graphs"]
-        measured = engine.backward(engine.share.load(job.data.train, range(16 * step, 16 * step + 3 + step % 13)))
+        measured = engine.forward_backward(
+            engine.splitter.load(job.data.train, range(16 * step, 16 * step + 3 + step % 13))
+        )
         engine.update(1e-3, step, measured.grad_norm)
         curve.append(measured.loss)
         last = step if counters["stats"]["unique_graphs"] > graphs else last

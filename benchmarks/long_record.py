@@ -14,8 +14,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from raymega.engine.messages import Metrics
-from raymega.orchestration.opening import open_run
+from raymega.job.messages import Metrics
+from raymega.launch.opening import open_run
 from tests.driving import LOADED, line, write_part
 from tests.tiny import tiny_job, write_corpus
 

@@ -12,9 +12,9 @@ import raymega
 from raymega.checkpoint.store import Store
 from raymega.engine.engine import Engine
 from raymega.engine.process import peak_memory_bytes, tune_process
-from raymega.engine.progress import Progress
 from raymega.engine.saver import Saver
-from raymega.storage import place
+from raymega.job.progress import Progress
+from raymega.storage.paths import storage_path
 from tests.ranks import mesh_for, on_ranks
 
 STEPS = 3
@@ -56,9 +56,11 @@ def measure(job):
     engine, size = Engine(job, mesh), job.config.train.global_batch
     engine.initialise()
     with tempfile.TemporaryDirectory() as folder:
-        saver = Saver(Store(place(folder)), "memory", mesh.world, SimpleNamespace(send=lambda message: None))
+        saver = Saver(Store(storage_path(folder)), "memory", mesh.world, SimpleNamespace(send=lambda message: None))
         for step in range(STEPS):
-            measured = engine.backward(engine.share.load(job.data.train, range(step * size, (step + 1) * size)))
+            measured = engine.forward_backward(
+                engine.splitter.load(job.data.train, range(step * size, (step + 1) * size))
+            )
             engine.update(1e-4, step + 1, measured.grad_norm)
             if step == 0 and job.config.run.async_save:
                 saver.save(engine.state(), Progress(), background=True)

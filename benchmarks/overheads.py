@@ -17,8 +17,8 @@ import tokenizers
 from workloads import workload
 
 import raymega
-from raymega.data.batch import Share
-from raymega.engine.job import plan_job
+from raymega.data.batch import BatchSplitter
+from raymega.job.job import plan_job
 from raymega.prepare.options import PrepareOptions
 from raymega.prepare.pipeline import prepare
 
@@ -46,7 +46,7 @@ def job_on(folder, **settings):
 
 def batches(text, folder):
     for kind, length in [("bert", 128), ("ul2", 512), ("gpt", 512)]:
-        data, share = job_on(folder, **{"task.kind": kind, "data.seq_len": length}).data.train, Share(0, 1, 32)
+        data, share = job_on(folder, **{"task.kind": kind, "data.seq_len": length}).data.train, BatchSplitter(0, 1, 32)
         began = time.process_time()
         tokens = sum(b.num_tokens for n in range(200) for b in share.load(data, range(32 * n, 32 * n + 32)))
         print(f"{kind} batches: {tokens / (time.process_time() - began) / 1e6:.2f} million tokens/s on one core")

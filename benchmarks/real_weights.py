@@ -14,13 +14,13 @@ import transformers as hf
 from transformers.models.t5.modeling_t5 import T5LayerNorm
 
 import raymega
-from raymega.convert.hub import fetch
 from raymega.data.sample import Sample
 from raymega.engine.engine import Engine
-from raymega.engine.job import plan_job
-from raymega.exporter.logits import difference, own_logits, stock_logits
+from raymega.job.job import plan_job
 from raymega.prepare.options import PrepareOptions
 from raymega.prepare.pipeline import prepare
+from raymega.weights.export.logits import difference, own_logits, stock_logits
+from raymega.weights.load.hub import fetch
 from tests.ranks import mesh_for, on_ranks, train_on_ranks
 
 TOLERANCE = 1e-6

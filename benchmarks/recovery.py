@@ -15,9 +15,9 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from raymega.orchestration.local_cluster import local_cluster
-from raymega.rehearsal.miniature import shrink
-from raymega.rehearsal.victim import Victim
+from raymega.launch.ray.local_cluster import local_cluster
+from raymega.verify.fault_injector import FaultInjector
+from raymega.verify.miniature import shrink
 from tests.processes import wait_until
 from tests.tiny import tiny_config, write_corpus
 
@@ -27,7 +27,7 @@ def raymega_seconds(scratch):
     job = shrink(tiny_config(write_corpus(scratch / "corpus")), str(scratch / "run"), 10**6, elastic)
     with local_cluster() as cluster:
         nodes = [cluster.add_node(1) for _ in range(2)]
-        with Victim(job, step_seconds=0.1) as run:
+        with FaultInjector(job, step_seconds=0.1) as run:
             run.wait_until(lambda: run.seen("checkpoint") and run.steps[-1]["workers"] == 2)
             return run.through(partial(cluster.kill_node, nodes[1]), 1)
 

@@ -14,7 +14,7 @@ from transformers_peer import StockLoss, TunedLoss, build_model, stock_batch, tu
 from turns import Gate, Spec
 
 from raymega.config.architecture import Architecture
-from raymega.data.batch import split_evenly
+from raymega.integers import split_evenly
 
 _GPU_ROW_MULTIPLE = 16  # CUDA's fused attention copies a mask whose rows are not aligned
 
@@ -48,7 +48,7 @@ def deepspeed(config, arch, device):
 
     def step(batch):
         value = engine(batch)
-        engine.backward(value)
+        engine.forward_backward(value)
         engine.step()
         return value.item()
 

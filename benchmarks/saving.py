@@ -12,11 +12,11 @@ from workloads import workload
 
 from raymega.checkpoint.store import Store
 from raymega.engine.engine import Engine
-from raymega.engine.job import plan_job
-from raymega.engine.progress import Progress
 from raymega.engine.saver import Saver
+from raymega.job.job import plan_job
+from raymega.job.progress import Progress
 from raymega.parallel.mesh import Mesh
-from raymega.storage import place
+from raymega.storage.paths import storage_path
 
 
 class Silent:
@@ -43,6 +43,6 @@ if __name__ == "__main__":
     print(f"State: {sum(piece.data.nbytes for piece in state.values()) >> 20} MiB")
     print("Copy in memory:", median_seconds(lambda: [copies[name].copy_(piece.data) for name, piece in state.items()]))
     with tempfile.TemporaryDirectory() as folder:
-        saver = Saver(Store(place(folder)), "0" * 8, Mesh().world, Silent())
+        saver = Saver(Store(storage_path(folder)), "0" * 8, Mesh().world, Silent())
         print("Background save:", median_seconds(lambda: saver.save(state, Progress(), True), saver.wait))
         print("Blocking save:", median_seconds(lambda: saver.save(state, Progress(), False)))

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from workloads import workload
 
 from raymega.engine.engine import Engine
-from raymega.engine.job import plan_job
 from raymega.engine.process import tune_process
+from raymega.job.job import plan_job
 from raymega.parallel.mesh import Mesh
 
 
@@ -22,8 +22,8 @@ def make_step(replicas):
     tune_process(job, cpu := torch.device("cpu"))
     engine = Engine(job, Mesh() if replicas == 1 else Mesh.build(cpu, job.config.layout))
     engine.initialise()
-    batches = engine.share.load(job.data.train, range(4 * replicas))
-    return lambda: engine.update(1e-4, 1, engine.backward(batches).grad_norm)
+    batches = engine.splitter.load(job.data.train, range(4 * replicas))
+    return lambda: engine.update(1e-4, 1, engine.forward_backward(batches).grad_norm)
 
 
 def seconds(step):

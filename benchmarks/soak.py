@@ -10,11 +10,11 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from raymega.orchestration.local_cluster import local_cluster
-from raymega.rehearsal.miniature import compare_with_one_process, shrink
-from raymega.rehearsal.victim import Victim
-from tests.rehearsal.soak import assert_no_checkpoint_lost, soak
+from raymega.launch.ray.local_cluster import local_cluster
+from raymega.verify.fault_injector import FaultInjector
+from raymega.verify.miniature import compare_with_one_process, shrink
 from tests.tiny import tiny_config, write_corpus
+from tests.verify.soak import assert_no_checkpoint_lost, soak
 
 
 def main():
@@ -29,7 +29,7 @@ def main():
         job = shrink(tiny_config(write_corpus(Path(scratch, "corpus"))), f"{scratch}/run", 10**6, elastic)
         with local_cluster() as cluster:
             cluster.add_node(2)
-            with Victim(job) as run:
+            with FaultInjector(job) as run:
                 run.next_checkpoint()
                 tally = soak(run, cluster, args.seed, args.faults)
         assert_no_checkpoint_lost(run)

@@ -20,11 +20,11 @@ from typing import Any
 from raymega.config.load import dump_yaml
 from raymega.prepare.options import PrepareOptions
 from raymega.prepare.pipeline import prepare
-from raymega.storage import Place, place
+from raymega.storage.paths import StoragePath, storage_path
 from raymega.tracking.journal import read_records
 
 HEAD, OTHER = "10.213.0.1", "10.213.0.2"
-RUN = place("s3://bench/run")
+RUN = storage_path("s3://bench/run")
 CONTAINED = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
 RAY = [
     sys.executable,
@@ -102,7 +102,7 @@ def serve_shards() -> None:
     wait_for("the S3 server", lambda: b":9000 " in subprocess.check_output(["ss", "-ltn"]))
     boto3.client("s3").create_bucket(Bucket="bench")
     for file in filter(Path.is_file, Path("data").rglob("*")):
-        place(f"s3://bench/{file.relative_to('data')}").write(file.read_bytes())
+        storage_path(f"s3://bench/{file.relative_to('data')}").write(file.read_bytes())
     Path("job.yaml").write_text(dump_yaml(CONFIG))
 
 
@@ -150,13 +150,13 @@ def report(cut_at: float) -> None:
     alone = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
     overrides = ["run.dir=alone", "run.checkpoint_every=0", f"run.stop_at_step={len(steps)}"]
     subprocess.run([*TRAIN, *overrides], env=os.environ | alone, stdout=subprocess.DEVNULL, check=True)
-    expected = [record["loss"] for record in records(place("alone"), "metrics") if "loss" in record]
+    expected = [record["loss"] for record in records(storage_path("alone"), "metrics") if "loss" in record]
     worst = max(abs(step["loss"] - loss) for step, loss in zip(steps, expected, strict=True))
     print(f"Worst difference from one process, over {len(steps)} steps: {worst:.1e}")
     sys.exit(0 if worst <= 1e-9 else 1)
 
 
-def records(run: Place, name: str) -> list[Any]:
+def records(run: StoragePath, name: str) -> list[Any]:
     return list(read_records(run / f"{name}.jsonl"))
 
 

@@ -1,9 +1,13 @@
 """Elastic, Megatron-style training on Ray."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
+
+# Modules that a release offered under another name. Keeping them in one folder keeps them out of the way.
+__path__.append(os.path.join(__path__[0], "_moved"))
 
 if TYPE_CHECKING:
     from raymega.cli.script import run_experiment as run_experiment
@@ -13,15 +17,15 @@ if TYPE_CHECKING:
     from raymega.errors import RaymegaError as RaymegaError
     from raymega.errors import TrainingError as TrainingError
     from raymega.errors import UserError as UserError
-    from raymega.exporter.folder import export as export
-    from raymega.insight.inspect import inspect as inspect
-    from raymega.insight.report import report as report
-    from raymega.insight.status import status as status
-    from raymega.orchestration.evaluate import evaluate as evaluate
-    from raymega.orchestration.sweep import sweep as sweep
-    from raymega.orchestration.train import train as train
+    from raymega.launch.evaluate import evaluate as evaluate
+    from raymega.launch.train import train as train
     from raymega.planner.plan import plan as plan
+    from raymega.reporting.inspect import inspect as inspect
+    from raymega.reporting.report import report as report
+    from raymega.reporting.status import status as status
     from raymega.run.run import Summary as Summary
+    from raymega.sweeps.sweep import sweep as sweep
+    from raymega.weights.export.folder import export as export
 
 # Loaded on first use, so that `raymega --help` and each helper process import only what they need.
 _HOMES = {
@@ -31,16 +35,16 @@ _HOMES = {
     "Summary": "run.run",
     "TrainingError": "errors",
     "UserError": "errors",
-    "evaluate": "orchestration.evaluate",
-    "export": "exporter.folder",
-    "inspect": "insight.inspect",
+    "evaluate": "launch.evaluate",
+    "export": "weights.export.folder",
+    "inspect": "reporting.inspect",
     "load_config": "config.load",
     "plan": "planner.plan",
-    "report": "insight.report",
+    "report": "reporting.report",
     "run_experiment": "cli.script",
-    "status": "insight.status",
-    "sweep": "orchestration.sweep",
-    "train": "orchestration.train",
+    "status": "reporting.status",
+    "sweep": "sweeps.sweep",
+    "train": "launch.train",
 }
 __all__ = sorted(_HOMES)
 

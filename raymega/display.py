@@ -4,6 +4,11 @@ from collections.abc import Sequence
 from typing import TextIO
 
 
+def plural(count: int, noun: str) -> str:
+    """Return "1 worker" or "1,024 workers"."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def format_bytes(count: int) -> str:
     for unit, size in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
         if count >= size:

@@ -4,8 +4,6 @@ import os
 from collections.abc import Iterator, Sequence
 
 from raymega.config.architecture import Architecture
-from raymega.convert.runs import find_checkpoint, open_checkpoint
-from raymega.convert.source import Array
 from raymega.data.files import DataFile
 from raymega.data.records import strict_rows
 from raymega.data.sample import Dataset, Datasets, Sample, Scorable, Scored
@@ -18,6 +16,8 @@ from raymega.model.layers import Linear, Norm
 from raymega.model.loss import token_losses
 from raymega.model.transformer import Head, Scores
 from raymega.tasks.task import Bert, Denoising, Gpt, Task
+from raymega.weights.runs import find_checkpoint, open_checkpoint
+from raymega.weights.source import Array
 
 __all__ = [
     "Architecture",

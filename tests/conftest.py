@@ -6,9 +6,9 @@ import uuid
 
 import pytest
 
-from raymega.orchestration.private import PRIVACY_SETTINGS
-from raymega.orchestration.session import ray_session
-from raymega.storage import place
+from raymega.launch.ray.private import PRIVACY_SETTINGS
+from raymega.launch.ray.session import ray_session
+from raymega.storage.paths import storage_path
 from tests.processes import SUITE_SETTINGS
 from tests.tiny import write_corpus
 
@@ -35,8 +35,8 @@ def corpus(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def s3():
-    from raymega import storage
     from raymega.ownership import conditional
+    from raymega.storage import paths
     from tests.bucket import CREDENTIALS, Server  # a GPU host has no moto
 
     with pytest.MonkeyPatch.context() as patch:
@@ -48,7 +48,7 @@ def s3():
         patch.setenv("AWS_ENDPOINT_URL", running.url)
         yield running
         running.stop()
-        storage._connect.cache_clear()
+        paths._connect.cache_clear()
         conditional._connect.cache_clear()
 
 
@@ -66,4 +66,4 @@ def bucket(server, corpus):
     for file in filter(os.path.isfile, corpus.rglob("*")):
         server.client.put_object(Bucket=name, Key=str(file.relative_to(corpus)), Body=file.read_bytes())
     server.requests.clear()
-    return place(f"s3://{name}")
+    return storage_path(f"s3://{name}")

@@ -4,8 +4,8 @@ import zlib
 
 from raymega.checkpoint.manifest import Stored, StoredTensor
 from raymega.checkpoint.store import Store
-from raymega.engine.messages import Loaded, Metrics, Part
-from raymega.engine.progress import Progress
+from raymega.job.messages import Loaded, Metrics, ShardWritten
+from raymega.job.progress import Progress
 
 LOADED = Loaded(1, 1, "a stand-in", {"attention": "blockwise", "dropout": "stream"}, ())
 
@@ -20,7 +20,7 @@ def write_part(run, start, step, whole=1):
     file = Store(run.dir).rank_file(step, start.token, 0)
     file.write(data := bytes(8))
     tensors = {"w": StoredTensor([whole], "F64", [Stored([0], [1], file.name, 0, 8, zlib.crc32(data))])}
-    return Part(Progress(step), 0, 1, file.name, 8, tensors, 0, 0)
+    return ShardWritten(Progress(step), 0, 1, file.name, 8, tensors, 0, 0)
 
 
 def train_to(run, last):

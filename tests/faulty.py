@@ -178,7 +178,7 @@ class BadGpu(Gpt):
 
     def __setstate__(self, state):
         vars(self).update(state)
-        if (rank := sys.modules.get("raymega.orchestration.rank")) and not isinstance(rank._train, partial):
+        if (rank := sys.modules.get("raymega.launch.rank.main")) and not isinstance(rank._train, partial):
             rank._train = partial(self._train, rank._train)
 
     def _train(self, train, job, launch, address, gpu, *rest):
@@ -193,7 +193,7 @@ class KilledForMemory(Faulty):
 
     def __setstate__(self, state):
         vars(self).update(state)
-        if oom := sys.modules.get("raymega.orchestration.oom"):
+        if oom := sys.modules.get("raymega.launch.worker.oom"):
             oom.count_oom_kills = lambda: int(Path(self.once).exists())
 
 
@@ -205,7 +205,7 @@ class BuggyHost(Gpt):
 
     def __setstate__(self, state):
         vars(self).update(state)
-        if (host := sys.modules.get("raymega.orchestration.host")) and not Path(self.once).exists():
+        if (host := sys.modules.get("raymega.launch.worker.main")) and not Path(self.once).exists():
             host._Host._relay = self.broken_relay
 
     def broken_relay(self, *_):

@@ -10,7 +10,7 @@ from tests.ranks import mesh_for, on_ranks
 def one_step(job, kernels=None, mesh=None):
     engine = Engine(job, mesh or Mesh(), kernels)
     engine.initialise()
-    measured = engine.backward(engine.share.load(job.data.train, range(job.config.train.global_batch)))
+    measured = engine.forward_backward(engine.splitter.load(job.data.train, range(job.config.train.global_batch)))
     return measured, {shard.name: shard.piece(shard.grad) for shard in engine.shards}
 
 

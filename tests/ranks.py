@@ -12,7 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 import torch.distributed as dist
 
-from raymega.orchestration.train import train
+from raymega.launch.train import train
 from raymega.parallel.mesh import Mesh
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -21,7 +21,7 @@ _CONTEXT.set_forkserver_preload(
         "torch.distributed.fsdp",
         "torch.distributed.pipelining",
         "torch._dynamo",
-        "raymega.orchestration.torchrun",
+        "raymega.launch.torchrun",
         "tests.ranks",
         "pytest",
     ]

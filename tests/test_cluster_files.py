@@ -11,7 +11,7 @@ from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscali
 from ray.autoscaler._private.util import prepare_config, validate_config
 
 import raymega
-from raymega.orchestration.autoscaler import growth_of
+from raymega.launch.driver.autoscaler import growth_of
 from tests.processes import REPOSITORY
 
 FOLDER = REPOSITORY / "cluster"

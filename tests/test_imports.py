@@ -11,22 +11,23 @@ import raymega
 
 ROOT = Path(raymega.__file__).parent
 ORDER = [
-    "keys display cores",
+    "keys display hardware integers",
     "errors",
-    "patience",
     "storage",
-    "text versioned ownership",
+    "ownership",
     "config",
     "data parallel importers",
     "prepare model optim checkpoint",
-    "tasks convert",
-    "engine exporter",
+    "tasks",
+    "weights",
+    "job",
+    "engine",
     "tracking",
     "run",
-    "search insight",
-    "orchestration",
-    "planner rehearsal",
-    "cli toolkit",
+    "reporting",
+    "launch",
+    "sweeps planner verify",
+    "cli toolkit _moved",
     "__init__ __main__",
 ]
 LEVEL = {name: level for level, names in enumerate(ORDER) for name in names.split()}
@@ -46,7 +47,7 @@ def test_imports_point_one_way():
         for package, *rest in imports(file):
             if package == "raymega" and rest:
                 assert rest[0] == own or LEVEL[rest[0]] < LEVEL[own] or own.startswith("__"), (file, rest)
-            assert package != "ray" or own == "orchestration", file
+            assert package != "ray" or own in ("launch", "sweeps"), file
             assert package != "mlflow" or own == "tracking", file
 
 
@@ -54,13 +55,18 @@ def test_imports_point_one_way():
     ("module", "absent"),
     [
         ("raymega.cli.main", "torch ray numpy mlflow"),
-        ("raymega.insight.inspect, raymega.insight.report, raymega.insight.status", "torch ray mlflow"),
+        ("raymega.reporting.inspect, raymega.reporting.report, raymega.reporting.status", "torch ray mlflow"),
         ("raymega.planner.report", "torch ray mlflow transformers"),
-        ("raymega.orchestration.supervisor", "torch mlflow transformers"),
-        ("raymega.orchestration.rank", "ray mlflow pandas transformers torch._dynamo"),
-        ("raymega.orchestration.torchrun", "ray mlflow psutil pydantic transformers"),
+        ("raymega.launch.driver.supervisor", "torch mlflow transformers"),
+        ("raymega.launch.rank.main", "ray mlflow pandas transformers torch._dynamo"),
+        ("raymega.launch.torchrun", "ray mlflow psutil pydantic transformers"),
     ],
 )
 def test_each_process_imports_only_what_it_needs(module, absent):
     code = f"import sys, {module}; print(*(name for name in {absent.split()} if name in sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split() == []
+
+
+def test_no_package_hides_a_public_function():
+    """Importing a package `raymega.sweep` would put it in the place of the function."""
+    assert not set(raymega.__all__) & set(LEVEL)

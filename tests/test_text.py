@@ -1,7 +1,7 @@
 import pytest
 
 from raymega.errors import UserError
-from raymega.text import read_text
+from raymega.storage.text import read_text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])

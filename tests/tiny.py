@@ -5,7 +5,7 @@ import random
 from pathlib import Path
 
 from raymega.config.load import load_config
-from raymega.engine.job import plan_job
+from raymega.job.job import plan_job
 from raymega.prepare.options import PrepareOptions
 from raymega.prepare.pipeline import prepare
 

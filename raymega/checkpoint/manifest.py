@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass
 from typing import IO, Any, NamedTuple
 
 from raymega.errors import CheckpointError, DamagedCheckpoint
-from raymega.storage import Place
+from raymega.storage.paths import StoragePath
 
 FORMAT, VERSION = "raymega-checkpoint", 1
 FILE = "manifest.json"
@@ -53,7 +53,7 @@ class Manifest:
         return _canonical({"format": FORMAT, "version": VERSION, "crc32": zlib.crc32(_canonical(body)), "body": body})
 
 
-def read_manifest(folder: Place) -> Manifest:
+def read_manifest(folder: StoragePath) -> Manifest:
     """Return the manifest, having checked it and the size of each file that it lists."""
     try:
         document = json.loads((folder / FILE).read())
@@ -106,7 +106,7 @@ def _count_corners(corners: Counter[tuple[int, ...]], offset: Sequence[int], sha
         corners[corner] += sign * (-1) ** sum(far)
 
 
-def read_box(folder: Place, file: IO[bytes], box: Stored) -> bytearray:
+def read_box(folder: StoragePath, file: IO[bytes], box: Stored) -> bytearray:
     """Return a box's bytes from its open file, having checked them."""
     data = bytearray(box.size)
     file.seek(box.start)
@@ -115,7 +115,7 @@ def read_box(folder: Place, file: IO[bytes], box: Stored) -> bytearray:
     return data
 
 
-def verify(folder: Place) -> Manifest:
+def verify(folder: StoragePath) -> Manifest:
     """Return the manifest, having read and checked every tensor."""
     manifest = read_manifest(folder)
     boxes = [box for tensor in manifest.tensors.values() for box in tensor.boxes]

@@ -7,33 +7,33 @@ from collections.abc import Mapping
 from raymega.checkpoint.manifest import FILE, Manifest, find_gap, read_manifest
 from raymega.config.schema import RunConfig, lower_is_better
 from raymega.errors import DamagedCheckpoint
-from raymega.patience import patiently
-from raymega.storage import LocalPlace, Place
+from raymega.storage.paths import LocalPath, StoragePath
+from raymega.storage.retry import with_retries
 
 _FINAL = re.compile(r"step-(\d{6,})")
 _DRAFT = re.compile(r"\.partial-step-\d{6,}-[0-9a-f]{8}")
 _OURS = re.compile(r"rank-\d{5,}-[0-9a-f]{8}\.safetensors|\.manifest\.json\.[0-9a-f]{8}\.tmp")
 
 
-def run_of(checkpoint: Place) -> Place | None:
+def run_of(checkpoint: StoragePath) -> StoragePath | None:
     """Return the run folder that a checkpoint is in, unless it was copied out."""
     inside = checkpoint.parent.name == "checkpoints" and re.search(r"step-\d+\+*$", checkpoint.name)
     return checkpoint.parent.parent if inside else None
 
 
 class Store:
-    def __init__(self, run_dir: Place) -> None:
+    def __init__(self, run_dir: StoragePath) -> None:
         self.root = run_dir / "checkpoints"
         self._metrics: dict[int, Mapping[str, float | None]] = {}  # of the checkpoints that looked sound
 
-    def folder(self, step: int) -> Place:
+    def folder(self, step: int) -> StoragePath:
         return self.root / f"step-{step:06d}"
 
-    def draft(self, step: int, token: str) -> Place:
+    def draft(self, step: int, token: str) -> StoragePath:
         """Where ranks write. Object stores cannot rename, so there the manifest alone marks completion."""
         return self.root / f".partial-step-{step:06d}-{token}" if self.root.local else self.folder(step)
 
-    def rank_file(self, step: int, token: str, rank: int) -> Place:
+    def rank_file(self, step: int, token: str, rank: int) -> StoragePath:
         """The token differs for each start, so ranks that were given up for lost overwrite nothing."""
         return self.draft(step, token) / f"rank-{rank:05d}-{token}.safetensors"
 
@@ -41,7 +41,7 @@ class Store:
         """Return the steps of the committed checkpoints, sound or not, oldest first."""
         return [step for step in self._named() if self.root.local or (self.folder(step) / FILE).stat()]
 
-    def commit(self, manifest: Manifest, token: str) -> Place:
+    def commit(self, manifest: Manifest, token: str) -> StoragePath:
         draft, final = self.draft(manifest.step, token), self.folder(manifest.step)
         sizes = {entry.name: entry.size for entry in draft.entries()}
         if missing := [name for name, size in manifest.files.items() if sizes.get(name) != size]:
@@ -49,7 +49,7 @@ class Store:
         if gap := find_gap(manifest.tensors):
             raise OSError(f"the ranks' parts do not make a whole: {gap}")
         (draft / FILE).write(manifest.to_bytes())
-        if isinstance(draft, LocalPlace):
+        if isinstance(draft, LocalPath):
             draft.rename(final.name)
         self._metrics[manifest.step] = manifest.metrics
         return final
@@ -67,7 +67,7 @@ class Store:
                         (draft / entry.name).delete()
 
         with contextlib.suppress(OSError):
-            patiently(remove, self.root, at_most=0)
+            with_retries(remove, self.root, at_most=0)
 
     def discard_drafts(self) -> None:
         """Remove what unfinished saves left. Call it only while no rank is writing."""
@@ -82,7 +82,7 @@ class Store:
         for later in [later for later in self.steps() if later > step]:
             folder = self.folder(later)
             self._metrics.pop(later, None)
-            if isinstance(folder, LocalPlace) and later in damaged:
+            if isinstance(folder, LocalPath) and later in damaged:
                 self._set_aside(folder, "damaged")
             elif token and not folder.local:
                 _remove_files(folder, sparing=token)  # the ranks with that token may already be saving there
@@ -120,7 +120,7 @@ class Store:
         """The checkpoint stops being one in a single operation, so that a crash here leaves no damaged one."""
         folder = self.folder(step)
         self._metrics.pop(step, None)
-        if not isinstance(folder, LocalPlace):
+        if not isinstance(folder, LocalPath):
             _remove(folder)
         elif all(entry.name == FILE or _OURS.fullmatch(entry.name) for entry in folder.entries()):
             folder.rename(self.draft(step, "0" * 8).name)
@@ -128,7 +128,7 @@ class Store:
         else:
             _remove(self._set_aside(folder, "pruned"))  # someone's own file is in there
 
-    def _set_aside(self, folder: LocalPlace, reason: str) -> Place:
+    def _set_aside(self, folder: LocalPath, reason: str) -> StoragePath:
         name = f"{reason}-{folder.name}"
         while (self.root / name).stat():
             name += "+"
@@ -136,13 +136,13 @@ class Store:
         return self.root / name
 
 
-def _remove(folder: Place) -> None:
+def _remove(folder: StoragePath) -> None:
     """Delete raymega's own files, and the folder if that empties it."""
     _remove_files(folder)
     folder.delete()
 
 
-def _remove_files(folder: Place, sparing: str | None = None) -> None:
+def _remove_files(folder: StoragePath, sparing: str | None = None) -> None:
     """The manifest goes first."""
     (folder / FILE).delete()
     for entry in folder.entries():

@@ -11,16 +11,16 @@ import torch
 
 from raymega.checkpoint.manifest import Manifest, Stored, StoredTensor, read_box
 from raymega.errors import CheckpointError
-from raymega.parallel.spec import Piece
-from raymega.storage import Place
+from raymega.parallel.spec import TensorSlice
+from raymega.storage.paths import StoragePath
 
 _DTYPES = {"F32": torch.float32, "F64": torch.float64}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _WRITE_BYTES = 2**24
 
 
-def write_pieces(
-    file: Place, pieces: Mapping[str, Piece], tick: Callable[[], None]
+def write_slices(
+    file: StoragePath, pieces: Mapping[str, TensorSlice], heartbeat: Callable[[], None]
 ) -> tuple[int, dict[str, StoredTensor]]:
     """Return the file's size and its index. The safetensors library cannot stream, so the header is written here."""
     header, end = {}, 0
@@ -36,24 +36,26 @@ def write_pieces(
             data = piece.data.cpu().contiguous()
             if not all(math.isfinite(bound) for bound in data.aminmax()):
                 raise FloatingPointError(f"{name} is not finite")
-            checksum = _write(out, data.numpy().data.cast("B"), tick)
+            checksum = _write(out, data.numpy().data.cast("B"), heartbeat)
             box = Stored(list(piece.offset), list(data.shape), file.name, position, data.nbytes, checksum)
             index[name] = StoredTensor(list(piece.shape), _NAMES[data.dtype], [box])
             position += data.nbytes
     return position, index
 
 
-def _write(out: IO[bytes], data: memoryview, tick: Callable[[], None]) -> int:
+def _write(out: IO[bytes], data: memoryview, heartbeat: Callable[[], None]) -> int:
     checksum = 0
     for start in range(0, len(data), _WRITE_BYTES):
         part = data[start : start + _WRITE_BYTES]
         checksum = zlib.crc32(part, checksum)
         out.write(part)
-        tick()
+        heartbeat()
     return checksum
 
 
-def read_pieces(folder: Place, manifest: Manifest, pieces: Mapping[str, Piece], tick: Callable[[], None]) -> None:
+def read_slices(
+    folder: StoragePath, manifest: Manifest, pieces: Mapping[str, TensorSlice], heartbeat: Callable[[], None]
+) -> None:
     """Fill each piece in place, reading only the stored boxes that overlap it."""
     with contextlib.ExitStack() as stack:
         files: dict[str, IO[bytes]] = {}
@@ -68,10 +70,10 @@ def read_pieces(folder: Place, manifest: Manifest, pieces: Mapping[str, Piece], 
                         files[box.file] = stack.enter_context((folder / box.file).reader())
                     data = torch.frombuffer(read_box(folder, files[box.file], box), dtype=_DTYPES[stored.dtype])
                     piece.data[overlap[0]].copy_(data.view(box.shape)[overlap[1]])
-                    tick()
+                    heartbeat()
 
 
-def _overlap(piece: Piece, box: Stored) -> tuple[tuple[slice, ...], tuple[slice, ...]] | None:
+def _overlap(piece: TensorSlice, box: Stored) -> tuple[tuple[slice, ...], tuple[slice, ...]] | None:
     """Return the common part, as slices of the piece and of the box."""
     target, source = [], []
     for wanted, start, size in zip(piece.box, box.offset, box.shape, strict=True):

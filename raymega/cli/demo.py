@@ -28,7 +28,7 @@ def demo(overrides: Overrides = None) -> None:
     from raymega.cli.script import with_demo_text
     from raymega.config.check import check
     from raymega.config.load import load_config
-    from raymega.orchestration.train import train
+    from raymega.launch.train import train
 
     config = load_config(_CONFIG, overrides or ())
     check(load_config(config, {"data.paths": config.data.paths or "to come"}))
@@ -41,11 +41,11 @@ def demo(overrides: Overrides = None) -> None:
 def _conclude(summary: "Summary") -> None:
     from raymega.run.folder import CONFIG, REPORT
     from raymega.run.record import METRICS
-    from raymega.storage import place
+    from raymega.storage.paths import storage_path
     from raymega.tracking.curve import plot
     from raymega.tracking.journal import read_records
 
-    folder = place(summary.dir)
+    folder = storage_path(summary.dir)
     points = [(line["step"], line["loss"]) for line in read_records(folder / METRICS) if line.get("loss") is not None]
     say(f"\nTraining loss\n{plot(points, min(100, shutil.get_terminal_size().columns), 14)}\n")
     if summary.tracking_uri is not None and summary.tracking_uri.startswith("sqlite"):

@@ -79,8 +79,8 @@ def prepare(
         documents=documents,
         encoding=encoding,
     )
-    from raymega.orchestration.admission import refuse_vanishing
-    from raymega.orchestration.prepare import map_on_ray
+    from raymega.launch.driver.admission import refuse_vanishing
+    from raymega.launch.ray.prepare import map_on_ray
     from raymega.prepare import pipeline
 
     refuse_vanishing(out, "--out")

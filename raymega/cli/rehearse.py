@@ -10,13 +10,13 @@ from raymega.display import say
 from raymega.errors import TrainingError
 
 if TYPE_CHECKING:
-    from raymega.rehearsal.miniature import Comparison
+    from raymega.verify.miniature import Comparison
 
 
 def verify(config: ConfigFile, overrides: Overrides = None, as_json: Json = False) -> None:
     """Run a small float64 copy of the job in its layout and in one process, and compare them."""
     from raymega.config.load import load_config
-    from raymega.rehearsal import verify
+    from raymega.verify import verify
 
     loaded = load_config(config, overrides or ())
     workers, comparison = verify.verify(loaded)
@@ -26,15 +26,15 @@ def verify(config: ConfigFile, overrides: Overrides = None, as_json: Json = Fals
 def drill(config: ConfigFile, overrides: Overrides = None, as_json: Json = False) -> None:
     """Kill a worker, remove and add a node and damage a checkpoint under a small copy of the job."""
     from raymega.config.load import load_config
-    from raymega.rehearsal import drill
+    from raymega.verify import drill
 
     tell = partial(say, file=sys.stderr if as_json else sys.stdout)
     _conclude(drill.drill(load_config(config, overrides or ()), tell), [], as_json)
 
 
 def _conclude(comparison: "Comparison", lines: list[str], as_json: bool) -> None:
-    from raymega.engine.messages import finite
-    from raymega.rehearsal.miniature import TOLERANCE
+    from raymega.job.messages import finite
+    from raymega.verify.miniature import TOLERANCE
 
     worst = ", ".join(f"{name} {difference:.1e}" for name, difference in comparison.differences.items())
     lines += [f"Worst difference in {comparison.steps} steps: {worst}, with {comparison.attention} attention."]

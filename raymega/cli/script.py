@@ -14,10 +14,10 @@ from raymega.config.locate import names_config, run_folder
 from raymega.config.schema import Config, SweepConfig
 from raymega.display import say
 from raymega.errors import ConfigError
-from raymega.orchestration.sweep import sweep
-from raymega.orchestration.train import train
+from raymega.launch.train import train
 from raymega.prepare.demo_questions import write_demo_questions
 from raymega.prepare.demo_text import VOCAB_SIZE, prepare_demo_text
+from raymega.sweeps.sweep import sweep
 from raymega.tasks.task import Task
 
 _TRIAL = {

@@ -16,9 +16,9 @@ _STORAGE_WAIT_SECONDS = 5.0  # someone is waiting for the answer
 def status(run: Run, as_json: Json = False) -> None:
     """Say how a run stands and, if nothing moves, why."""
     import raymega
-    from raymega.patience import patiently
+    from raymega.storage.retry import with_retries
 
-    found = patiently(lambda: raymega.status(run), run, at_most=_STORAGE_WAIT_SECONDS)
+    found = with_retries(lambda: raymega.status(run), run, at_most=_STORAGE_WAIT_SECONDS)
     show(found, format_table(list(_status_rows(found))), as_json)
 
 

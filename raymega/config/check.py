@@ -8,8 +8,8 @@ from typing import Any
 from raymega.config.architecture import Architecture
 from raymega.config.decode import encode, flatten
 from raymega.config.schema import ClusterConfig, Config, OptimConfig
-from raymega.config.stages import num_units
 from raymega.errors import ConfigError
+from raymega.integers import divisors
 
 UNFILLED = "???"  # starts a path that an importer could not work out
 
@@ -95,10 +95,11 @@ def _check_layout(config: Config, model: Architecture) -> None:
                 f"use one of {divisors(math.gcd(model.num_kv_heads, model.ffn_size))}"
             )
     layout, workers = config.layout, config.cluster.workers
-    if layout.pipeline * layout.interleave > num_units(model):
+    num_layers = model.num_layers + (model.num_decoder_layers or 0)
+    if layout.pipeline * layout.interleave > num_layers + 2:
         raise ConfigError(
             f"layout.pipeline={layout.pipeline} x layout.interleave={layout.interleave} is more stages than the "
-            f"{num_units(model) - 2} layers, the embeddings and the head can fill; lower one of them"
+            f"{num_layers} layers, the embeddings and the head can fill; lower one of them"
         )
     if layout.interleave > 1 and layout.pipeline == 1:
         raise ConfigError("layout.interleave needs a pipeline; set it to 1, or raise layout.pipeline")
@@ -138,8 +139,3 @@ def _check_notices(cluster: ClusterConfig) -> None:
         raise ConfigError("cluster.metadata_url has no effect here; remove it, or set cluster.preemption_notices")
     if not re.fullmatch(r"http://([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?/?", cluster.metadata_url):
         raise ConfigError(f"cluster.metadata_url={cluster.metadata_url} is not http://HOST or http://HOST:PORT")
-
-
-def divisors(number: int) -> list[int]:
-    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
-    return sorted({*small, *(number // n for n in small)})

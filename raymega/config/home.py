@@ -2,8 +2,8 @@
 
 from dataclasses import asdict, dataclass
 
-from raymega.storage import LocalPlace, Place
-from raymega.versioned import read_versioned, write_versioned
+from raymega.storage.paths import LocalPath, StoragePath
+from raymega.storage.versioned import read_versioned, write_versioned
 
 FILE, VERSION = "home.json", 1
 
@@ -14,19 +14,19 @@ class Home:
     inode: int | None  # a folder keeps it when it is renamed, or is mounted elsewhere
 
     @classmethod
-    def of(cls, run_dir: Place) -> "Home":
-        if isinstance(run_dir, LocalPlace):
+    def of(cls, run_dir: StoragePath) -> "Home":
+        if isinstance(run_dir, LocalPath):
             return cls(str(run_dir), run_dir.path.stat().st_ino)
         return cls(str(run_dir).partition("?")[0], None)
 
     def is_same_folder(self, other: "Home") -> bool:
         return self.dir == other.dir or (self.inode is not None and self.inode == other.inode)
 
-    def write(self, run_dir: Place) -> None:
+    def write(self, run_dir: StoragePath) -> None:
         write_versioned(run_dir / FILE, VERSION, asdict(self))
 
 
-def read_home(run_dir: Place) -> Home | None:
+def read_home(run_dir: StoragePath) -> Home | None:
     """Return None for a folder that is older than this file."""
     try:
         return read_versioned(run_dir / FILE, VERSION, lambda data: Home(**data), "delete it")

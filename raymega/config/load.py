@@ -12,8 +12,8 @@ from raymega.config.decode import SettingError, decode, encode
 from raymega.config.home import read_home
 from raymega.config.schema import Config
 from raymega.errors import ConfigError
-from raymega.storage import Place, place
-from raymega.text import read_text
+from raymega.storage.paths import StoragePath, storage_path
+from raymega.storage.text import read_text
 
 VERSION = 1
 MAX_BYTES = 2**20
@@ -74,9 +74,9 @@ def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
     try:
         return decode(Config, data)
     except SettingError as error:
-        place = f"{source}, line {lines[error.key]}: " if error.key in lines else ""
+        where = f"{source}, line {lines[error.key]}: " if error.key in lines else ""
         pasted = "; \\xa0 is a no-break space, so type an ordinary one there" * ("\\xa0" in str(error))
-        raise ConfigError(f"{place}{error}{pasted}") from None
+        raise ConfigError(f"{where}{error}{pasted}") from None
 
 
 def _refuse_lookalikes(path: str) -> None:
@@ -90,14 +90,14 @@ def _refuse_lookalikes(path: str) -> None:
 
 def _follow_moved_run(path: str, data: dict[str, Any]) -> None:
     """A run's own config.yaml means the folder that it is in, unless its run.dir was edited."""
-    file, run = place(path), data.get("run")
+    file, run = storage_path(path), data.get("run")
     if file.name == "config.yaml" and isinstance(run, dict) and (file.parent / "run.json").stat():
         written, home = str(run.get("dir")), read_home(file.parent)
         if home.dir in (written, written.partition("?")[0]) if home else _saved_in(file.parent, written):
             run["dir"] = str(file.parent)
 
 
-def _saved_in(run_dir: Place, former: str) -> bool:
+def _saved_in(run_dir: StoragePath, former: str) -> bool:
     """Whether a run that is older than home.json was there: its events name each checkpoint's path."""
     path = json.dumps(f"{former.partition('?')[0]}/checkpoints/step-").removesuffix('"')
     events = run_dir / "events.jsonl"

@@ -4,41 +4,41 @@ import os
 
 from raymega.config.schema import Config
 from raymega.errors import ConfigError
-from raymega.storage import Place, place
+from raymega.storage.paths import StoragePath, storage_path
 
 RUNS_VARIABLE = "RAYMEGA_RUNS"
 
 
-def run_folder(config: Config) -> Place:
+def run_folder(config: Config) -> StoragePath:
     return among_runs(config.run.dir)
 
 
-def among_runs(path: str) -> Place:
+def among_runs(path: str) -> StoragePath:
     """Return the place of a run's path. A relative one starts at RAYMEGA_RUNS, or else in the working folder."""
     root = os.environ.get(RUNS_VARIABLE)
     if not root or "://" in path or os.path.isabs(os.path.expanduser(path)):
-        return place(path)
-    start, relative = place(root), os.path.normpath(path)
+        return storage_path(path)
+    start, relative = storage_path(root), os.path.normpath(path)
     if start.local:
-        return place(os.path.join(str(start), relative))
+        return storage_path(os.path.join(str(start), relative))
     if relative.partition("/")[0] == "..":
         raise ConfigError(f"{path} leads out of {RUNS_VARIABLE}={start}; give the whole address")
     return start if relative == "." else start / relative
 
 
-def places_of(path: str) -> list[Place]:
+def candidate_paths(path: str) -> list[StoragePath]:
     """A relative path to something that exists may start in the working folder, or among the runs."""
-    return [place(path), among_runs(path)]
+    return [storage_path(path), among_runs(path)]
 
 
-def existing_place(path: str) -> Place | None:
+def existing_place(path: str) -> StoragePath | None:
     """Return the first of those that exists."""
-    return next((found for found in places_of(path) if found.stat() or found.entries()), None)
+    return next((found for found in candidate_paths(path) if found.stat() or found.entries()), None)
 
 
-def find_place(path: str) -> Place:
+def find_path(path: str) -> StoragePath:
     """As `existing_place`, but what is nowhere is taken to be in the working folder, for a message to name."""
-    return existing_place(path) or place(path)
+    return existing_place(path) or storage_path(path)
 
 
 def names_config(path: str) -> bool:

@@ -9,7 +9,7 @@ from raymega.data.corpus import Corpus
 from raymega.data.indexed import Shard
 from raymega.data.sample import Datasets, Split
 from raymega.data.split import SPLITS, shares_of, split_documents
-from raymega.data.stream import Source, Stream
+from raymega.data.stream import SampleSource, Stream
 from raymega.errors import ConfigError, DataError
 from raymega.keys import derive
 
@@ -20,7 +20,7 @@ _NAMES: dict[Split, str] = {"train": "training", "valid": "validation", "test": 
 class Part:
     """What a task makes of one split of one shard."""
 
-    source: Source | None  # None if it gives no sample
+    source: SampleSource | None  # None if it gives no sample
     remark: str = ""  # why it gives none, or what it leaves out; and the remedy
 
 
@@ -33,7 +33,7 @@ def assemble(config: Config, corpus: Corpus, make_part: MakePart) -> Datasets:
     check_weights(data)
     shares, unused = shares_of(data)
     notes = [*corpus.notes, *unused]
-    sources: dict[Split, list[Source | None]] = {split: [] for split in SPLITS}
+    sources: dict[Split, list[SampleSource | None]] = {split: [] for split in SPLITS}
     for number, shard in enumerate(corpus.shards):
         documents = split_documents(shares, shard.num_documents)
         used = data.weights is None or data.weights[number] > 0
@@ -69,7 +69,7 @@ def check_weights(data: DataConfig) -> None:
         raise ConfigError(f"data.weights={list(data.weights)} must be 0 or more, with at least one above 0")
 
 
-def _source(shard: Shard, documents: range, split: Split, make_part: MakePart, notes: list[str]) -> Source | None:
+def _source(shard: Shard, documents: range, split: Split, make_part: MakePart, notes: list[str]) -> SampleSource | None:
     """Make one source, adding the task's remark to `notes`. Only training cannot do without one."""
     if not documents:
         if split == "train":
@@ -89,14 +89,14 @@ def _source(shard: Shard, documents: range, split: Split, make_part: MakePart, n
     return part.source
 
 
-def _training(config: Config, sources: Sequence[Source | None]) -> Stream:
+def _training(config: Config, sources: Sequence[SampleSource | None]) -> Stream:
     sizes = _sizes(sources)
     key = derive(config.train.seed, "data", "train")
     return Stream(sources, Blend(config.data.weights or sizes), sum(sizes), key, config.data.shuffle_block)
 
 
 def _held_out(
-    config: Config, split: Split, sources: Sequence[Source | None], weights: Sequence[float] | None
+    config: Config, split: Split, sources: Sequence[SampleSource | None], weights: Sequence[float] | None
 ) -> Stream | None:
     """Return a stream whose first `size` samples all differ. Weights would break that, so they become quotas."""
     counts = _sizes(sources)
@@ -107,7 +107,7 @@ def _held_out(
     return Stream(sources, Blend(counts), sum(counts), derive(config.train.seed, "data", split))
 
 
-def _sizes(sources: Sequence[Source | None]) -> list[int]:
+def _sizes(sources: Sequence[SampleSource | None]) -> list[int]:
     return [0 if source is None else source.size for source in sources]
 
 

@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
 from raymega.data.sample import Dataset, Ints, Sample
+from raymega.integers import split_evenly
 
 
 @dataclass(frozen=True)
-class Stream:
+class PackedTokens:
     """The tokens of several samples, back to back."""
 
     ids: Ints  # [tokens]
@@ -24,13 +24,13 @@ class Stream:
 @dataclass(frozen=True)
 class MicroBatch:
     indices: range  # the samples' positions in the run, which key their dropout
-    stream: Stream
+    stream: PackedTokens
     wanted: Ints | None  # rows of the stream whose output the head reads; None for all
     wanted_lengths: Ints | None  # [samples]
     fields: dict[str, NDArray[np.generic]]
     counts: dict[str, int]
     filler: bool  # runs only so that every replica makes the same calls; counts for nothing
-    decoder: Stream | None = None
+    decoder: PackedTokens | None = None
 
     @property
     def num_tokens(self) -> int:
@@ -38,7 +38,7 @@ class MicroBatch:
 
 
 @dataclass(frozen=True)
-class Share:
+class BatchSplitter:
     """One replica's part of any batch."""
 
     replica: int
@@ -62,12 +62,6 @@ class Share:
         ]
 
 
-def split_evenly(items: range, num_parts: int) -> list[range]:
-    """Cut into consecutive parts whose sizes differ by at most one, the larger first."""
-    size, extra = divmod(len(items), num_parts)
-    return [items[a:b] for a, b in pairwise(part * size + min(part, extra) for part in range(num_parts + 1))]
-
-
 def collate(samples: Sequence[Sample], indices: range, filler: bool = False) -> MicroBatch:
     lengths = np.array([len(sample.ids) for sample in samples])
     wanted = _join(samples, "wanted")
@@ -78,9 +72,11 @@ def collate(samples: Sequence[Sample], indices: range, filler: bool = False) -> 
     ids = np.concatenate([sample.ids for sample in samples])
     targets = [sample.decoder_ids for sample in samples if sample.decoder_ids is not None]
     return MicroBatch(
-        decoder=Stream(np.concatenate(targets), np.array([len(target) for target in targets])) if targets else None,
+        decoder=PackedTokens(np.concatenate(targets), np.array([len(target) for target in targets]))
+        if targets
+        else None,
         indices=indices,
-        stream=Stream(ids, lengths, *(_join(samples, name) for name in ("positions", "types", "documents"))),
+        stream=PackedTokens(ids, lengths, *(_join(samples, name) for name in ("positions", "types", "documents"))),
         wanted=wanted,
         wanted_lengths=wanted_lengths,
         fields={name: np.concatenate([sample.fields[name] for sample in samples]) for name in samples[0].fields},

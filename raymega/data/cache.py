@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from raymega.errors import DataError, DataUnreachable, StorageDown
-from raymega.storage import LocalPlace, ObjectPlace, Revision
+from raymega.storage.paths import LocalPath, ObjectPath, Revision
 
 _CHUNK_BYTES = 2**26  # each is one request
 _ROOM_ADVICE = "free some space, or set RAYMEGA_CACHE to a folder on another disk"
@@ -37,7 +37,7 @@ def build_once(folder: Path, is_whole: Callable[[Path], bool], fill: Callable[[P
             try:
                 draft.mkdir()
                 fill(draft)
-                LocalPlace(draft).rename(folder.name)
+                LocalPath(draft).rename(folder.name)
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
     except StorageDown:
@@ -51,11 +51,11 @@ def build_once(folder: Path, is_whole: Callable[[Path], bool], fill: Callable[[P
 class Snapshot:
     """Some objects of one folder, as they were at one moment. It travels to the workers, so all read the same bytes."""
 
-    folder: ObjectPlace
+    folder: ObjectPath
     files: dict[str, Revision]
 
     @classmethod
-    def take(cls, folder: ObjectPlace, names: Iterable[str]) -> "Snapshot":
+    def take(cls, folder: ObjectPath, names: Iterable[str]) -> "Snapshot":
         """Ask the store about each name, and leave out those that it does not have."""
         found = {name: _revision(folder / name) for name in sorted(set(names))}
         return cls(folder, {name: revision for name, revision in found.items() if revision})
@@ -92,10 +92,10 @@ class Snapshot:
                 f"{self} needs {needed:,} bytes in {draft.parent}, which has {free:,} free; {_ROOM_ADVICE}"
             )
         for name, revision in self.files.items():
-            _copy(self.folder / name, revision, LocalPlace(draft / name))
+            _copy(self.folder / name, revision, LocalPath(draft / name))
 
 
-def _copy(source: ObjectPlace, revision: Revision, target: LocalPlace) -> None:
+def _copy(source: ObjectPath, revision: Revision, target: LocalPath) -> None:
     _require(source, revision)
     with _reading(source):
         reader = source.reader()
@@ -107,18 +107,18 @@ def _copy(source: ObjectPlace, revision: Revision, target: LocalPlace) -> None:
     _require(source, revision)  # the chunks could be of two objects
 
 
-def _require(source: ObjectPlace, revision: Revision) -> None:
+def _require(source: ObjectPath, revision: Revision) -> None:
     if (now := _revision(source)) != revision:
         raise DataError(f"{source} was {'replaced' if now else 'deleted'} after the run opened it; start the run again")
 
 
-def _revision(source: ObjectPlace) -> Revision | None:
+def _revision(source: ObjectPath) -> Revision | None:
     with _reading(source):
         return source.revision()
 
 
 @contextlib.contextmanager
-def _reading(source: ObjectPlace) -> Iterator[None]:
+def _reading(source: ObjectPath) -> Iterator[None]:
     try:
         yield
     except StorageDown:

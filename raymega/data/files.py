@@ -11,7 +11,7 @@ from raymega.config.schema import DataConfig, DataFormat
 from raymega.data.cache import Snapshot
 from raymega.data.seal import SMALL_BYTES, Seal, Watch
 from raymega.errors import ConfigError, DataError, DataUnreachable
-from raymega.storage import object_place, place
+from raymega.storage.paths import object_path, storage_path
 
 _SUFFIXES: dict[str, DataFormat] = {".txt": "text", ".csv": "csv", ".tsv": "csv", ".hdf5": "hdf5", ".h5": "hdf5"}
 _FORMATS_OF_KEY = {"header_lines": ("text", "csv"), "column": ("csv",), "separator": ("csv",), "quoting": ("csv",)}
@@ -28,13 +28,13 @@ def formats(data: DataConfig) -> dict[str, DataFormat]:
 
 
 def _guess(path: str) -> DataFormat:
-    if object_place(path) is None:
+    if object_path(path) is None:
         if os.path.exists(os.path.expanduser(f"{path}.idx")):
             return "indexed"
         if os.path.isdir(folder := Path(path).expanduser()):
             has_hdf5 = any(_SUFFIXES.get(entry.suffix.lower()) == "hdf5" for entry in folder.glob("*"))
             return "hdf5" if has_hdf5 else "indexed"
-    return _SUFFIXES.get(Path(place(path).name).suffix.lower(), "indexed")
+    return _SUFFIXES.get(Path(storage_path(path).name).suffix.lower(), "indexed")
 
 
 @dataclass
@@ -48,7 +48,7 @@ class DataFile:
 
     @classmethod
     def find(cls, path: str) -> "DataFile":
-        remote = object_place(path)
+        remote = object_path(path)
         snapshot = Snapshot.take(remote.parent, [remote.name]) if remote else None
         name = str(remote) if remote else os.path.expanduser(path)
         if not (snapshot.files if snapshot else os.path.isfile(name)):

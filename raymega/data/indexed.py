@@ -19,7 +19,7 @@ from raymega.data.cache import Snapshot
 from raymega.data.mapping import MappedFile
 from raymega.data.seal import Seal, Watch
 from raymega.errors import DataError, DataUnreachable
-from raymega.storage import ObjectPlace, object_place
+from raymega.storage.paths import ObjectPath, object_path
 
 MAGIC = b"MMIDIDX\0\0"
 HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, documents + 1
@@ -51,7 +51,7 @@ class Shard:
     """
 
     def __init__(self, prefix: str, snapshot: Snapshot | None = None, seals: dict[str, Seal] | None = None) -> None:
-        if remote := object_place(prefix):
+        if remote := object_path(prefix):
             snapshot = snapshot or _find_objects(remote)
             name = min(snapshot.files).removesuffix(".bin")
             self.prefix, self._local = str(snapshot.folder / name), str(snapshot.fetch() / name)
@@ -188,7 +188,7 @@ def _find(given: str) -> str:
     return prefix
 
 
-def _find_objects(given: ObjectPlace) -> Snapshot:
+def _find_objects(given: ObjectPath) -> Snapshot:
     name = given.name[:-4] if given.name.endswith((".bin", ".idx")) else given.name
     found = Snapshot.take(given.parent, names := (f"{name}.bin", f"{name}.idx"))
     if missing := [str(given.parent / name) for name in names if name not in found.files]:

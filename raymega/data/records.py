@@ -9,7 +9,7 @@ from raymega.data.files import DataFile
 from raymega.data.lines import TOO_LONG, is_unicode, numbered_lines
 from raymega.data.tables import BAD_QUOTE, Table
 from raymega.errors import ConfigError, DataError
-from raymega.text import HEAD_BYTES, detect_encoding
+from raymega.storage.text import HEAD_BYTES, detect_encoding
 
 
 @dataclass(frozen=True)

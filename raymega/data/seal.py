@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 from raymega.data.cache import build_once, cache_folder
 from raymega.errors import DataError, DataUnreachable, UserError
-from raymega.storage import LocalPlace
-from raymega.versioned import read_versioned, write_versioned
+from raymega.storage.paths import LocalPath
+from raymega.storage.versioned import read_versioned, write_versioned
 
 SMALL_BYTES = 2**24  # a file up to this size is worth reading whole at every start
 _PROBES, _PROBE_BYTES = 8, 2**13
@@ -125,11 +125,11 @@ def _sha256(state: _State) -> str:
         folder = cache_folder() / f"digest-{hashlib.sha256(repr(tuple(state)).encode()).hexdigest()[:32]}"
 
         def fill(draft: Path) -> None:
-            write_versioned(LocalPlace(draft / _DIGEST_FILE), _VERSION, {"sha256": read_sha256(state.path)})
+            write_versioned(LocalPath(draft / _DIGEST_FILE), _VERSION, {"sha256": read_sha256(state.path)})
 
         with contextlib.suppress(UserError, OSError):  # the cache only saves time
             build_once(folder, lambda built: (built / _DIGEST_FILE).is_file(), fill, state.path)
-            return read_versioned(LocalPlace(folder / _DIGEST_FILE), _VERSION, itemgetter("sha256"), "delete it")
+            return read_versioned(LocalPath(folder / _DIGEST_FILE), _VERSION, itemgetter("sha256"), "delete it")
     return read_sha256(state.path)
 
 

@@ -19,7 +19,7 @@ class Pick(NamedTuple):
     sample_key: int  # this position's own
 
 
-class Source(Protocol):
+class SampleSource(Protocol):
     """The samples that a task makes of one split of one shard."""
 
     @property
@@ -34,7 +34,7 @@ class Source(Protocol):
 class Stream:
     """A `Dataset` that blends sources and shuffles each of them anew for each of its epochs."""
 
-    sources: Sequence[Source | None]  # None where the blend takes nothing, so that the others keep their numbers
+    sources: Sequence[SampleSource | None]  # None where the blend takes nothing, so that the others keep their numbers
     blend: Blend
     size: int
     key: int

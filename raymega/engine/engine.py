@@ -9,26 +9,26 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from raymega.data.batch import MicroBatch, Share
-from raymega.engine.job import Job
-from raymega.engine.kernels import choose_kernels
+from raymega.data.batch import BatchSplitter, MicroBatch
 from raymega.engine.process import choose_micro_batch
 from raymega.engine.stages import build_stages, count_parameters
 from raymega.engine.stopwatch import Stopwatch
 from raymega.errors import CheckpointError, UserError
+from raymega.job.job import Job
+from raymega.job.kernels import choose_kernels
 from raymega.keys import derive
 from raymega.model.flops import useful_flops
 from raymega.model.init import initialise
 from raymega.model.inputs import DropoutPlan, to_inputs
 from raymega.model.kernels.choice import Kernels
-from raymega.model.layers import Vocabulary, casting_once
+from raymega.model.layers import VocabParallelEmbedding, casting_once
 from raymega.model.loss import MISUSED_OBJECTIVE, count_misuses, watching_objectives
-from raymega.model.transformer import Carry, Scores, Transformer
+from raymega.model.transformer import Activations, Scores, Transformer
 from raymega.optim.layerwise import OPTIMIZERS
 from raymega.optim.norms import squared_norms
 from raymega.parallel.mesh import Mesh, to_device
-from raymega.parallel.sharding import Shard, Sharded
-from raymega.parallel.spec import Piece
+from raymega.parallel.sharding import ParamShard, ShardedModel
+from raymega.parallel.spec import TensorSlice
 
 if TYPE_CHECKING:
     from raymega.parallel.pipeline import Pipeline
@@ -60,23 +60,23 @@ def _means(terms: Sequence[str], sums: Sequence[float], counts: Sequence[float])
 class Engine:
     def __init__(self, job: Job, mesh: Mesh, kernels: Kernels | None = None) -> None:
         self.job, self.mesh, self.seed, layout = job, mesh, job.config.train.seed, job.config.layout
-        self.kernels = kernels = replace(kernels or choose_kernels(job, mesh.device), tensor=mesh.tensor)
-        stages = build_stages(job, mesh.tensor, kernels)
+        self.kernels = kernels = replace(kernels or choose_kernels(job, mesh.device), tensor=mesh.tp_group)
+        stages = build_stages(job, mesh.tp_group, kernels)
         self.num_parameters = count_parameters(stages)
-        self.stages = {index: stages[index] for index in range(mesh.pipeline.rank, len(stages), mesh.pipeline.size)}
+        self.stages = {index: stages[index] for index in range(mesh.pp_group.rank, len(stages), mesh.pp_group.size)}
         blocks = {index: stage.all_blocks for index, stage in self.stages.items()}
         dtypes = (torch.promote_types(kernels.dtype, torch.float32), kernels.dtype)
-        self.sharded = Sharded(stages, blocks, mesh, dtypes, layout.zero, keep_casts=layout.recompute != "full")
+        self.sharded = ShardedModel(stages, blocks, mesh, dtypes, layout.zero, keep_casts=layout.recompute != "full")
         self.shards = self.sharded.shards
         modules = (module for stage in self.stages.values() for module in stage.modules())
-        self._vocabularies = [module for module in modules if isinstance(module, Vocabulary)]
-        self.optimizer = OPTIMIZERS[job.config.optim.kind](self.shards, job.config.optim, mesh.stage)
-        self.share = Share(mesh.data.rank, mesh.data.size, self._agree_on_micro_batch())
+        self._vocabularies = [module for module in modules if isinstance(module, VocabParallelEmbedding)]
+        self.optimizer = OPTIMIZERS[job.config.optim.kind](self.shards, job.config.optim, mesh.stage_group)
+        self.splitter = BatchSplitter(mesh.dp_group.rank, mesh.dp_group.size, self._agree_on_micro_batch())
         self.stopwatch = Stopwatch(mesh.device)
-        self._dropout = DropoutPlan(derive(self.seed, "dropout"), job.model.hidden_size, job.model.num_heads)
+        self._dropout = DropoutPlan(derive(self.seed, "dropout"), job.arch.hidden_size, job.arch.num_heads)
         self._pipeline = self._connect(stages) if len(stages) > 1 else None
         # Every rank of a replica loads the batch, and every rank of its last stage has the loss. One reports them.
-        self._reports = mesh.tensor.rank == 0 and mesh.pipeline.rank == mesh.pipeline.size - 1
+        self._reports = mesh.tp_group.rank == 0 and mesh.pp_group.rank == mesh.pp_group.size - 1
 
     @property
     def model(self) -> Transformer:
@@ -84,51 +84,51 @@ class Engine:
         (model,) = self.stages.values()
         return model
 
-    def initialise(self, tick: Callable[[], None] = lambda: None) -> None:
+    def initialise(self, heartbeat: Callable[[], None] = lambda: None) -> None:
         """Load the first weights that `model.init_from` has, and draw the others."""
 
-        def draw(shard: Shard) -> None:
+        def draw(shard: ParamShard) -> None:
             initialise(shard, self.seed)
-            tick()
+            heartbeat()
 
-        if self.job.first_weights is not None:
-            self.job.first_weights.load(self.shards, draw, tick)
+        if self.job.initial_weights is not None:
+            self.job.initial_weights.load(self.shards, draw, heartbeat)
         elif self.job.config.model.init_from is not None:
             raise CheckpointError(f"the checkpoints of {self.job.config.run.dir} have vanished; start the run again")
         else:
             for shard in self.shards:
                 draw(shard)
 
-    def state(self) -> dict[str, Piece]:
+    def state(self) -> dict[str, TensorSlice]:
         """Return live views of the weights and the optimizer's moments. Loading fills them in place."""
         state = {f"weights/{shard.name}": shard.piece(shard.weight) for shard in self.shards}
         for kind, moments in self.optimizer.moments.items():
             state |= {f"{kind}/{shard.name}": shard.piece(moments[shard.name]) for shard in self.shards}
         return state
 
-    def backward(
+    def forward_backward(
         self,
         batches: Sequence[MicroBatch],
         scale: float = 1.0,
         shared: Sequence[float] = (),
-        tick: Callable[[], None] = lambda: None,
+        heartbeat: Callable[[], None] = lambda: None,
     ) -> Measured:
         """Leave `scale` times the gradient of the global batch's loss in the shards.
 
         Collective over the world. The totals are read in the step's only wait for the device, and `shared` lets the
-        caller add up its own numbers in the same message. `tick` is called after each forward pass.
+        caller add up its own numbers in the same message. `heartbeat` is called after each forward pass.
         """
         self.sharded.prepare()
         terms = list(batches[0].counts)
-        counts = self.mesh.data.sum(self._vector([sum(batch.counts[term] for batch in batches) for term in terms]))
+        counts = self.mesh.dp_group.sum(self._vector([sum(batch.counts[term] for batch in batches) for term in terms]))
         weights = scale / counts.clamp(min=1)
         sums = torch.zeros_like(counts)
 
-        def forward(stage: int, number: int, carry: Carry) -> Carry:
+        def forward(stage: int, number: int, carry: Activations) -> Activations:
             batch = batches[number]
             with self.stopwatch("forward"):
                 output = self._forward(stage, batch, weights * (not batch.filler), carry)
-            tick()
+            heartbeat()
             if not isinstance(output, Scores):
                 return output
             if not output.objective.requires_grad:
@@ -149,8 +149,8 @@ class Engine:
                 self.sharded.before_backward(0, last=number == len(batches) - 1)
                 objective.backward()
             self.sharded.complete_gradients()
-        work = [sum(b.num_tokens for b in batches), sum(useful_flops(self.job.model, b) for b in batches)]
-        once = torch.cat([self._vector(work), sums, counts * (self.mesh.data.rank == 0)]) * self._reports
+        work = [sum(b.num_tokens for b in batches), sum(useful_flops(self.job.arch, b) for b in batches)]
+        once = torch.cat([self._vector(work), sums, counts * (self.mesh.dp_group.rank == 0)]) * self._reports
         with self.stopwatch("totals"):
             # Negative for a fault, since a dry run reads 1 for every total.
             soundness = -count_misuses(uses).double()[None] if uses else self._vector([0.0])
@@ -194,11 +194,11 @@ class Engine:
 
     def _infer(self, batch: MicroBatch) -> Scores | None:
         """Pass one micro-batch down the stages. With no backward there is one order, so this needs no schedule."""
-        group, weights = self.mesh.pipeline, self._vector([1.0] * len(batch.counts))
+        group, weights = self.mesh.pp_group, self._vector([1.0] * len(batch.counts))
         inputs = to_inputs(batch, self.kernels, None)
         for index, stage in self.stages.items():
             rows = stage.carried_rows(inputs)
-            carry = tuple(weights.new_empty(n, self.job.model.hidden_size, dtype=self.kernels.dtype) for n in rows)
+            carry = tuple(weights.new_empty(n, self.job.arch.hidden_size, dtype=self.kernels.dtype) for n in rows)
             for part in carry:
                 dist.recv(part, group=group.handle, group_src=(index - 1) % group.size)
             with self.stopwatch.within("forward"):
@@ -209,21 +209,21 @@ class Engine:
                 dist.send(part.contiguous(), group=group.handle, group_dst=(index + 1) % group.size)
         return None
 
-    def _forward(self, stage: int, batch: MicroBatch, weights: Tensor, carry: Carry) -> Scores | Carry:
+    def _forward(self, stage: int, batch: MicroBatch, weights: Tensor, carry: Activations) -> Scores | Activations:
         if self.kernels.attention == "padded":
             # That kernel draws from torch's generator, so a replay on the same layout needs it reseeded.
             reseed = torch.cuda.manual_seed if self.mesh.device.type == "cuda" else torch.default_generator.manual_seed
-            reseed(derive(self.seed, "fused", batch.indices.start, stage, self.mesh.tensor.rank))
+            reseed(derive(self.seed, "fused", batch.indices.start, stage, self.mesh.tp_group.rank))
         inputs = to_inputs(batch, self.kernels, self._dropout)
         return self.stages[stage](inputs, dict(zip(batch.counts, weights, strict=True)), carry)
 
     def _connect(self, stages: Sequence[Transformer]) -> "Pipeline":
         from raymega.parallel.pipeline import Pipeline  # slow to import
 
-        config, tensor = self.job.config, self.mesh.tensor
-        samples = min(self.share.micro_batch, -(-config.train.global_batch // self.mesh.data.size))
+        config, tensor = self.job.config, self.mesh.tp_group
+        samples = min(self.splitter.micro_batch, -(-config.train.global_batch // self.mesh.dp_group.size))
         rows = self.kernels.rounded(samples * config.data.seq_len) // (tensor.size if tensor.splits_rows else 1)
-        boundary = torch.empty(rows, self.job.model.hidden_size, dtype=self.kernels.dtype, device=self.mesh.device)
+        boundary = torch.empty(rows, self.job.arch.hidden_size, dtype=self.kernels.dtype, device=self.mesh.device)
         widths = [stage.num_carried for stage in stages]
         return Pipeline(self.mesh, widths, boundary.requires_grad_(), self.sharded.before_backward)
 

@@ -11,20 +11,20 @@ from raymega.data.batch import MicroBatch
 from raymega.data.sample import Dataset, Scorable
 from raymega.engine.engine import Engine, total_loss
 from raymega.engine.feed import Load, prefetch
-from raymega.engine.messages import File, Link, Metrics, Tick, finite, loss_name
 from raymega.errors import ConfigError
+from raymega.job.messages import File, Heartbeat, Link, Metrics, finite, loss_name
 
 
 def evaluate(engine: Engine, dataset: Dataset, load: Load, step: int, link: Link) -> None:
     """Send the evaluation's line, and any files. Collective over the world."""
     began, config, world = time.perf_counter(), engine.job.config, engine.mesh.world
     samples = range(dataset.size if isinstance(dataset, Scorable) else min(dataset.size, config.run.eval_samples))
-    size = max(config.train.global_batch, engine.share.num_replicas)
+    size = max(config.train.global_batch, engine.splitter.num_replicas)
 
     def batches() -> Iterator[MicroBatch]:
         for first in samples[::size]:
             yield from load(samples[first : first + size])
-            link.send(Tick())
+            link.send(Heartbeat())
 
     losses, predictions = engine.evaluate(prefetch(batches()))
     parts: list[Any] = [predictions] * world.size

@@ -6,9 +6,9 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
-from raymega.data.batch import MicroBatch, Share
-from raymega.engine.job import Job, Replay
-from raymega.engine.progress import Progress
+from raymega.data.batch import BatchSplitter, MicroBatch
+from raymega.job.job import Job, Replay
+from raymega.job.progress import Progress
 
 T = TypeVar("T")
 
@@ -25,7 +25,7 @@ class StepData:
 class BatchRequest:
     split: Literal["train", "valid"]
     progress: Progress  # says where a changed blend took over
-    share: Share
+    splitter: BatchSplitter
     samples: range  # of the whole global batch
     replay: Replay | None = None
     micro_batches: tuple[int, int | None] = (0, None)  # the first of the share's, and one past the last
@@ -34,17 +34,17 @@ class BatchRequest:
 Build = Callable[[BatchRequest], list[MicroBatch]]
 Load = Callable[[range], list[MicroBatch]]  # from a global batch's samples to this replica's micro-batches
 # Given a way to load, the rank's share and the steps to come, yields their data in order.
-Feed = Callable[[Load, Share, Iterable[tuple[int, range]]], Iterator[StepData]]
+Feed = Callable[[Load, BatchSplitter, Iterable[tuple[int, range]]], Iterator[StepData]]
 
 
 def build_batches(job: Job, request: BatchRequest) -> list[MicroBatch]:
     job = job.during(request.replay)
     dataset = job.training_data(request.progress) if request.split == "train" else job.data.valid
     assert dataset is not None
-    return request.share.load(dataset, request.samples, slice(*request.micro_batches))
+    return request.splitter.load(dataset, request.samples, slice(*request.micro_batches))
 
 
-def local_feed(load: Load, share: Share, steps: Iterable[tuple[int, range]]) -> Iterator[StepData]:
+def local_feed(load: Load, splitter: BatchSplitter, steps: Iterable[tuple[int, range]]) -> Iterator[StepData]:
     for step, samples in steps:
         yield StepData(step, samples, load(samples))
 

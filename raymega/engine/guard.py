@@ -5,8 +5,8 @@ import statistics
 from dataclasses import dataclass, replace
 
 from raymega.config.schema import Config
-from raymega.engine.progress import Progress
 from raymega.errors import Diverged
+from raymega.job.progress import Progress
 
 
 @dataclass(frozen=True)

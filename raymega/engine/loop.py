@@ -10,23 +10,23 @@ import torch.distributed as dist
 
 from raymega.checkpoint.manifest import read_manifest
 from raymega.checkpoint.store import Store
-from raymega.checkpoint.tensors import read_pieces
+from raymega.checkpoint.tensors import read_slices
 from raymega.data.batch import MicroBatch
 from raymega.engine.engine import Engine, Measured
 from raymega.engine.evaluation import evaluate
 from raymega.engine.feed import BatchRequest, Build, Feed, Load, StepData, local_feed, prefetch
 from raymega.engine.guard import Guard, Verdict
-from raymega.engine.job import Job
-from raymega.engine.messages import Busy, Ended, Event, Link, Loaded, Message, Metrics, Start, Tick, finite, loss_name
 from raymega.engine.process import peak_memory_bytes, peak_tflops
 from raymega.engine.profiler import Profiler
 from raymega.engine.saver import Saver
 from raymega.engine.stragglers import Stragglers
 from raymega.engine.verification import verify_kernels
 from raymega.errors import DamagedCheckpoint
+from raymega.job.job import Job
+from raymega.job.messages import Busy, Ended, Event, Heartbeat, Link, Loaded, Message, Metrics, Start, finite, loss_name
 from raymega.optim.scaling import LossScale
 from raymega.parallel.mesh import Mesh
-from raymega.storage import place
+from raymega.storage.paths import storage_path
 
 _SAMPLES_PER_REQUEST = 1024  # so that building a huge batch shows progress
 
@@ -42,12 +42,12 @@ class Loop:
             )
         self.job, self.start, self.world, self.link, self.build = job, start, mesh.world, link, build
         config = job.config
-        self.verified = verify_kernels(job, mesh, self._tick)
+        self.verified = verify_kernels(job, mesh, self._heartbeat)
         self.engine = Engine(job, mesh, self.verified.kernels)
         self.guard = Guard(config, start.rollbacks)
-        run_dir = place(config.run.dir) if start.claim is None else start.claim.folder
+        run_dir = storage_path(config.run.dir) if start.claim is None else start.claim.folder
         self.saver = Saver(Store(run_dir), start.token, mesh.world, link)
-        self.stragglers = Stragglers(mesh.world.size, mesh.stage.size)
+        self.stragglers = Stragglers(mesh.world.size, mesh.stage_group.size)
         scale = start.progress.loss_scale or LossScale.initial(config.optim.loss_scale)
         self.progress = replace(start.progress, loss_scale=scale if config.train.precision == "fp16" else None)
         self._saved_at = time.monotonic()
@@ -67,21 +67,21 @@ class Loop:
             feed = local_feed  # any other reads the job's own blend and batch size
         steps = self.job.batches(self.progress.step, self.progress.samples)
         try:
-            with contextlib.closing(prefetch(feed(self._loader("train"), self.engine.share, steps))) as data:
+            with contextlib.closing(prefetch(feed(self._loader("train"), self.engine.splitter, steps))) as data:
                 return self._train(data)
         finally:
             self.saver.wait()
 
     def _loader(self, split: Literal["train", "valid"]) -> Load:
-        start, share = self.start, self.engine.share
-        count = max(1, _SAMPLES_PER_REQUEST // share.micro_batch)
+        start, splitter = self.start, self.engine.splitter
+        count = max(1, _SAMPLES_PER_REQUEST // splitter.micro_batch)
 
         def load(samples: range) -> list[MicroBatch]:
             batches: list[MicroBatch] = []
-            for first in range(0, len(share.cut(samples)), count):
+            for first in range(0, len(splitter.cut(samples)), count):
                 if first:
-                    self._tick()
-                request = BatchRequest(split, start.progress, share, samples, start.replay, (first, first + count))
+                    self._heartbeat()
+                request = BatchRequest(split, start.progress, splitter, samples, start.replay, (first, first + count))
                 batches += self.build(request)
             return batches
 
@@ -117,7 +117,7 @@ class Loop:
         data_seconds = time.perf_counter() - began
         assert (item.step, item.samples.start) == (before.step + 1, before.samples), "the feed lost its place"
         scale = before.loss_scale.value if before.loss_scale else 1.0
-        measured = self.engine.backward(item.batches, scale, self._signals(), self._tick)
+        measured = self.engine.forward_backward(item.batches, scale, self._signals(), self._heartbeat)
         verdict = self.guard.judge(before, len(item.samples), measured.loss, measured.grad_norm)
         self.progress = verdict.progress
         lr = self.job.learning_rate(before)
@@ -129,7 +129,7 @@ class Loop:
         details |= {"loss_scale": scale} if before.loss_scale else {}
         self._tell(Metrics(self._record(measured, lr, time.perf_counter() - began) | details))
         self._remark(verdict, item, measured.shared[3:])
-        self._tick()
+        self._heartbeat()
         return verdict, [votes > 0 for votes in measured.shared[:3]]
 
     def _signals(self) -> list[float]:
@@ -183,10 +183,10 @@ class Loop:
         damage: list[str | None] = [None] * self.world.size
         try:
             if self.start.checkpoint is None:
-                self.engine.initialise(self._tick)
+                self.engine.initialise(self._heartbeat)
             else:
-                folder = place(self.start.checkpoint)
-                read_pieces(folder, read_manifest(folder), self.engine.state(), self._tick)
+                folder = storage_path(self.start.checkpoint)
+                read_slices(folder, read_manifest(folder), self.engine.state(), self._heartbeat)
         except DamagedCheckpoint as error:
             damage[self.world.rank] = str(error)
         if self.world.size > 1:
@@ -195,12 +195,12 @@ class Loop:
 
     def _loaded(self) -> Loaded:
         mesh, batch = self.engine.mesh, self.job.config.train.global_batch
-        parts = self.engine.share.cut(range(batch))
-        idle = max(0, mesh.data.size - batch) * mesh.tensor.size * mesh.pipeline.size
-        stages = f"x pipeline {mesh.pipeline.size} " if mesh.pipeline.size > 1 else ""
+        parts = self.engine.splitter.cut(range(batch))
+        idle = max(0, mesh.dp_group.size - batch) * mesh.tp_group.size * mesh.pp_group.size
+        stages = f"x pipeline {mesh.pp_group.size} " if mesh.pp_group.size > 1 else ""
         summary = (
             f"{self.engine.num_parameters:,} parameters on {self.world.size} {mesh.device.type} "
-            f"worker{'s' * (self.world.size > 1)} (tensor {mesh.tensor.size} {stages}x data {mesh.data.size}), "
+            f"worker{'s' * (self.world.size > 1)} (tensor {mesh.tp_group.size} {stages}x data {mesh.dp_group.size}), "
             f"micro-batch {len(parts[0])}" + (f"; a batch of {batch} leaves {idle} of them idle" if idle else "")
         )
         kernels = self.engine.kernels
@@ -208,8 +208,8 @@ class Loop:
             summary += f", {kernels.attention} attention" + (" or torch's flash" if kernels.flash_attention else "")
         return Loaded(self.world.size, len(parts[0]), summary, kernels.names, self.verified.warnings)
 
-    def _tick(self) -> None:
-        self.link.send(Tick())
+    def _heartbeat(self) -> None:
+        self.link.send(Heartbeat())
 
     def _tell(self, message: Message) -> None:
         """Send what every rank knows, once."""

@@ -9,11 +9,12 @@ import sys
 import torch
 
 from raymega.config.schema import Precision
-from raymega.engine.devices import DEVICES
-from raymega.engine.footprint import Footprint
-from raymega.engine.job import Job
-from raymega.engine.memory import cpu_capacity, fit_micro_batch
 from raymega.errors import ConfigError
+from raymega.hardware import memory_per_worker
+from raymega.job.devices import DEVICES
+from raymega.job.footprint import Footprint
+from raymega.job.job import Job
+from raymega.job.memory import fit_micro_batch
 from raymega.model.kernels.choice import Kernels
 from raymega.parallel.mesh import Mesh
 
@@ -26,8 +27,8 @@ def choose_micro_batch(job: Job, mesh: Mesh, kernels: Kernels) -> int:
     if (given := job.config.layout.micro_batch) != "auto":
         return given
     gpu = mesh.device.type == "cuda"
-    capacity = torch.cuda.get_device_properties(mesh.device).total_memory if gpu else cpu_capacity(mesh.world.size)
-    return fit_micro_batch(Footprint(job.config, job.model, gpu, kernels), mesh.data.size, capacity)
+    capacity = torch.cuda.get_device_properties(mesh.device).total_memory if gpu else memory_per_worker(mesh.world.size)
+    return fit_micro_batch(Footprint(job.config, job.arch, gpu, kernels), mesh.dp_group.size, capacity)
 
 
 def peak_memory_bytes(device: torch.device) -> int:

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from raymega.engine.messages import Event, File, Link
 from raymega.engine.stopwatch import Stopwatch
+from raymega.job.messages import Event, File, Link
 from raymega.parallel.mesh import Mesh
 
 _PHASES = ("data", "forward", "backward", "totals", "optimizer", "evaluation", "saving")

@@ -9,14 +9,14 @@ from dataclasses import replace
 import torch
 
 from raymega.checkpoint.store import Store
-from raymega.checkpoint.tensors import write_pieces
-from raymega.engine.messages import Link, Part, Tick
-from raymega.engine.progress import Progress
+from raymega.checkpoint.tensors import write_slices
 from raymega.engine.staging import staging_buffers
 from raymega.errors import LostFolder
+from raymega.job.messages import Heartbeat, Link, ShardWritten
+from raymega.job.progress import Progress
 from raymega.parallel.mesh import Group
-from raymega.parallel.spec import Piece
-from raymega.patience import patiently
+from raymega.parallel.spec import TensorSlice
+from raymega.storage.retry import with_retries
 
 
 class Saver:
@@ -28,7 +28,7 @@ class Saver:
         self._pending: Future[None] | None = None
         self._copies: dict[str, torch.Tensor] = {}
 
-    def save(self, state: Mapping[str, Piece], progress: Progress, background: bool) -> None:
+    def save(self, state: Mapping[str, TensorSlice], progress: Progress, background: bool) -> None:
         began = time.perf_counter()
         self.wait()
         pieces = {name: piece for name, piece in state.items() if piece.owned and piece.data.numel()}
@@ -42,7 +42,7 @@ class Saver:
         if self._pending is not None:
             self._pending.result()
 
-    def _snapshot(self, pieces: Mapping[str, Piece]) -> dict[str, Piece]:
+    def _snapshot(self, pieces: Mapping[str, TensorSlice]) -> dict[str, TensorSlice]:
         """The buffers are kept: faulting in fresh memory would take longer than the copy."""
         if not self._copies:
             self._copies = staging_buffers({name: piece.data for name, piece in pieces.items()})
@@ -52,16 +52,18 @@ class Saver:
             torch.cuda.synchronize()
         return {name: replace(piece, data=self._copies[name]) for name, piece in pieces.items()}
 
-    def _write(self, pieces: Mapping[str, Piece], progress: Progress, began: float, stall: float | None) -> None:
+    def _write(self, pieces: Mapping[str, TensorSlice], progress: Progress, began: float, stall: float | None) -> None:
         file, error = self.store.rank_file(progress.step, self.token, self.world.rank), None
         diverged = False
         # A background save that waited for the store would hold up the next one, and training with it.
         wait = math.inf if stall is None else 0
         try:
-            size, index = patiently(lambda: write_pieces(file, pieces, lambda: self.link.send(Tick())), file, wait)
+            size, index = with_retries(
+                lambda: write_slices(file, pieces, lambda: self.link.send(Heartbeat())), file, wait
+            )
         except (OSError, FloatingPointError, LostFolder) as failure:
             size, index, error, diverged = 0, {}, str(failure), isinstance(failure, FloatingPointError)
         seconds = time.perf_counter() - began
         stall = seconds if stall is None else stall
         rank, num_ranks = self.world.rank, self.world.size
-        self.link.send(Part(progress, rank, num_ranks, file.name, size, index, stall, seconds, error, diverged))
+        self.link.send(ShardWritten(progress, rank, num_ranks, file.name, size, index, stall, seconds, error, diverged))

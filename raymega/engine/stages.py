@@ -3,18 +3,18 @@
 import math
 from collections.abc import Sequence
 
-from raymega.config.stages import cut_stages
-from raymega.engine.job import Job
+from raymega.job.job import Job
 from raymega.model.kernels.choice import Kernels
+from raymega.model.stages import cut_stages
 from raymega.model.transformer import Transformer
 from raymega.parallel.mesh import Group
 from raymega.parallel.spec import specs_of
 
 
 def build_stages(job: Job, tensor: Group, kernels: Kernels) -> list[Transformer]:
-    head, recompute = job.task.head(job.model, tensor, kernels), job.config.layout.recompute
+    head, recompute = job.task.head(job.arch, tensor, kernels), job.config.layout.recompute
     return [
-        Transformer(job.model, head, tensor, kernels, recompute, units) for units in cut_stages(job.config, job.model)
+        Transformer(job.arch, head, tensor, kernels, recompute, units) for units in cut_stages(job.config, job.arch)
     ]
 
 

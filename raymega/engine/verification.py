@@ -8,15 +8,15 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from raymega.engine.job import Job
-from raymega.engine.kernels import Part, check_device, choose_kernels, without
 from raymega.errors import TrainingError
+from raymega.job.job import Job
+from raymega.job.kernels import OptionalKernel, check_device, choose_kernels, without
 from raymega.model.kernels.choice import Kernels
 from raymega.model.kernels.compare import AttentionCase, compare_attention, compare_compiled
 from raymega.model.sizes import LARGEST_HEAD, LARGEST_TILE
 from raymega.parallel.mesh import Mesh
 
-_NAMES: dict[Part, str] = {
+_NAMES: dict[OptionalKernel, str] = {
     "triton": "Triton's attention",
     "flash": "torch's flash attention",
     "padded": "torch's padded attention",
@@ -30,17 +30,17 @@ class Verified:
     warnings: tuple[str, ...]
 
 
-def verify_kernels(job: Job, mesh: Mesh, tick: Callable[[], None] = lambda: None) -> Verified:
+def verify_kernels(job: Job, mesh: Mesh, heartbeat: Callable[[], None] = lambda: None) -> Verified:
     """Return the kernels that work on every rank. Collective over the world."""
     gpu = mesh.device.type == "cuda"
     check_device(job.config, gpu)
     chosen = kernels = choose_kernels(job, mesh.device)
-    failures, passed = [], set[tuple[Part, AttentionCase | None]]()
+    failures, passed = [], set[tuple[OptionalKernel, AttentionCase | None]]()
     # Doing without one part gives another more to do, which must then be checked too.
     while pending := [(part, case) for part, case in _uses(job, kernels) if (part, case) not in passed]:
         part = pending[0][0]
         uses = [use for use in pending if use[0] == part]
-        if problem := _first_problem(part, [partial(_check, job, kernels, *use) for use in uses], mesh, tick):
+        if problem := _first_problem(part, [partial(_check, job, kernels, *use) for use in uses], mesh, heartbeat):
             kernels = without(part, kernels, job)
             failures.append(f"{_NAMES[part]} failed its check on {problem}.")
         else:
@@ -48,7 +48,7 @@ def verify_kernels(job: Job, mesh: Mesh, tick: Callable[[], None] = lambda: None
     warnings = []
     if failures:
         warnings.append(" ".join([*failures, *_costs(job, chosen, kernels)]))
-    elif gpu and kernels.attention == "padded" and job.model.attention_dropout:
+    elif gpu and kernels.attention == "padded" and job.arch.attention_dropout:
         warnings.append(f"The config asks for torch's attention. {_UNKEYED}")
     if gpu and job.config.train.precision == "fp32":
         warnings.append(
@@ -58,7 +58,7 @@ def verify_kernels(job: Job, mesh: Mesh, tick: Callable[[], None] = lambda: None
     return Verified(kernels, tuple(warnings))
 
 
-def _uses(job: Job, kernels: Kernels) -> Iterator[tuple[Part, AttentionCase | None]]:
+def _uses(job: Job, kernels: Kernels) -> Iterator[tuple[OptionalKernel, AttentionCase | None]]:
     """Yield each way in which the run will use a part that it could do without."""
     if kernels.attention == "triton":
         yield "triton", None
@@ -75,7 +75,7 @@ def _uses(job: Job, kernels: Kernels) -> Iterator[tuple[Part, AttentionCase | No
         yield "compiled", None
 
 
-def _check(job: Job, kernels: Kernels, part: Part, case: AttentionCase | None) -> None:
+def _check(job: Job, kernels: Kernels, part: OptionalKernel, case: AttentionCase | None) -> None:
     if case is not None:
         compare_attention(case, replace(kernels, flash_attention=part == "flash"))
     elif part == "compiled":
@@ -86,7 +86,7 @@ def _check(job: Job, kernels: Kernels, part: Part, case: AttentionCase | None) -
 
 def _attention_cases(job: Job) -> Iterator[AttentionCase]:
     """Yield the model's kinds of attention, as it trains and as it is evaluated."""
-    model, parts = job.model, job.config.layout.tensor
+    model, parts = job.arch, job.config.layout.tensor
     longest = min(job.config.data.seq_len, 2 * LARGEST_TILE + 1)
     lengths = (1, longest, longest // 3 + 1)
     heads = (model.num_heads // parts, model.num_kv_heads // parts, model.head_size)
@@ -100,19 +100,21 @@ def _attention_cases(job: Job) -> Iterator[AttentionCase]:
 
 
 def _require_fit(job: Job, device: torch.device) -> None:
-    if job.model.head_size > LARGEST_HEAD:
+    if job.arch.head_size > LARGEST_HEAD:
         raise ValueError(f"it takes heads of up to {LARGEST_HEAD}")
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
         raise ValueError("it needs the tensor cores of an A100 or a newer card")
 
 
-def _first_problem(part: Part, checks: list[Callable[[], None]], mesh: Mesh, tick: Callable[[], None]) -> str | None:
+def _first_problem(
+    part: OptionalKernel, checks: list[Callable[[], None]], mesh: Mesh, heartbeat: Callable[[], None]
+) -> str | None:
     """Return the first rank on which a check fails, and how. Collective over the world."""
     problems: list[str | None] = [None] * mesh.world.size
     try:
         for check in checks:
             check()
-            tick()
+            heartbeat()
     except Exception as error:
         traceback.print_exception(error)
         lines = (getattr(error, "error_message", None) or str(error)).strip().splitlines() or [""]  # Triton's has it
@@ -123,7 +125,7 @@ def _first_problem(part: Part, checks: list[Callable[[], None]], mesh: Mesh, tic
     return next(filter(None, problems), None)
 
 
-def _require_alive(part: Part, device: torch.device, cause: Exception) -> None:
+def _require_alive(part: OptionalKernel, device: torch.device, cause: Exception) -> None:
     """After a fault on the device, CUDA refuses all further work in the process."""
     try:
         if device.type == "cuda":
@@ -148,11 +150,11 @@ def _costs(job: Job, chosen: Kernels, kernels: Kernels) -> Iterator[str]:
         yield "That costs nothing, since torch's flash attention does all that this model needs."
     elif kernels.attention == "padded" != chosen.attention:
         yield "All ranks use torch's attention on padded batches, which is slower and takes more memory."
-        if job.model.attention_dropout:
+        if job.arch.attention_dropout:
             yield _UNKEYED
     elif kernels.attention != chosen.attention:
         yield "All ranks use attention in plain torch, a sample at a time, which on a GPU is many times slower."
-        if job.model.attention_dropout or (job.model.dropout and kernels.hashed_dropout != chosen.hashed_dropout):
+        if job.arch.attention_dropout or (job.arch.dropout and kernels.hashed_dropout != chosen.hashed_dropout):
             yield "It draws other dropout masks, which are still the same on every layout."
     elif kernels.flash_attention != chosen.flash_attention:
         yield f"All ranks use {_NAMES[kernels.attention]} in its place, which may be slower."  # type: ignore[index]

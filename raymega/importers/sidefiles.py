@@ -4,7 +4,7 @@ import os
 from pathlib import Path, PurePosixPath
 
 from raymega.importers.cleaning import clean
-from raymega.text import read_text
+from raymega.storage.text import read_text
 
 MAX_BYTES = 2**20
 

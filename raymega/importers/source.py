@@ -9,7 +9,7 @@ from raymega.importers.cleaning import clean
 from raymega.importers.launch import Launch, find_launch
 from raymega.importers.shell import Script, interpret
 from raymega.importers.sidefiles import MAX_BYTES, read_side_file
-from raymega.text import read_text
+from raymega.storage.text import read_text
 
 
 @dataclass

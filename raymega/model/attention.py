@@ -12,7 +12,7 @@ from raymega.model.kernels.choice import Kernels
 from raymega.model.kernels.pattern import Pattern
 from raymega.model.layers import Linear, project
 from raymega.model.positions import rotate
-from raymega.parallel.collectives import enter
+from raymega.parallel.collectives import copy_to_tp
 from raymega.parallel.mesh import Group
 
 
@@ -51,7 +51,7 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         """Attend from the wanted rows of `x` to all of it, or to all of the memory."""
-        model, x = self.model, enter(x, self.tensor)
+        model, x = self.model, copy_to_tp(x, self.tensor)
         source, keys = (context.memory, context.memory_rows) if self.cross else (x, context.rows)
         assert source is not None and keys is not None
         joined = not self.cross and context.wanted is None

@@ -13,7 +13,7 @@ from raymega.model.attention import Attention, Context, output_std
 from raymega.model.dropout import Noise, dropout
 from raymega.model.kernels.choice import Kernels
 from raymega.model.layers import Linear, Norm
-from raymega.parallel.collectives import all_rows, enter, own_rows
+from raymega.parallel.collectives import copy_to_tp, gather_from_sp, scatter_to_sp
 from raymega.parallel.mesh import Group
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -37,7 +37,7 @@ class Mlp(nn.Module):
         self.down = Linear(width, hidden, tensor, std=output_std(model), bias=model.bias, split="in")
 
     def forward(self, x: Tensor) -> Tensor:
-        x = enter(x, self.tensor)
+        x = copy_to_tp(x, self.tensor)
         if self.gate is None:
             return self.down(self.activation(self.up(x)))
         return self.down(self.activation(self.gate(x)) * self.up(x))
@@ -77,7 +77,9 @@ class Block(nn.Module):
             x = dropout(self.attention(x, context), self.rate, noise, 0)
         else:
             kept = (
-                x if context.wanted is None else own_rows(all_rows(x, tensor).index_select(0, context.wanted), tensor)
+                x
+                if context.wanted is None
+                else scatter_to_sp(gather_from_sp(x, tensor).index_select(0, context.wanted), tensor)
             )
             x = self._branch(lambda y: self.attention(y, context), self.attention_norm, x, kept, noise, 0)
         if (cross := self.cross_attention) is not None and self.cross_norm is not None:

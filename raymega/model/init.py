@@ -3,10 +3,10 @@
 import torch
 
 from raymega.keys import derive
-from raymega.parallel.sharding import Shard
+from raymega.parallel.sharding import ParamShard
 
 
-def initialise(shard: Shard, seed: int) -> None:
+def initialise(shard: ParamShard, seed: int) -> None:
     """Draw the whole tensor from a generator keyed by its name, and keep this rank's box of it."""
     spec, piece = shard.spec, shard.piece(shard.weight)
     if spec.std and piece.data.numel():

@@ -13,7 +13,7 @@ from raymega.config.architecture import Architecture
 from raymega.model.kernels.products import linear
 from raymega.model.kernels.scatter import add_rows
 from raymega.model.sizes import VOCAB_MULTIPLE
-from raymega.parallel.collectives import leave
+from raymega.parallel.collectives import reduce_from_tp
 from raymega.parallel.mesh import Group
 from raymega.parallel.spec import Layer, ParamSpec
 
@@ -40,7 +40,7 @@ class Linear(Layer):
     def forward(self, x: Tensor) -> Tensor:
         if not self.sums_parts:
             return linear(x, self.weight, self.bias)
-        y = leave(linear(x, self.weight, None), self.tensor)
+        y = reduce_from_tp(linear(x, self.weight, None), self.tensor)
         return y if self.bias is None else y + self.bias.to(y.dtype)
 
 
@@ -76,7 +76,7 @@ class Norm(Layer):
         return F.layer_norm(x.to(wide), shape, weight, self.bias.to(x.dtype).to(wide), self.eps).to(x.dtype)
 
 
-class Table(Layer):
+class Embedding(Layer):
     """A small embedding table that every rank holds."""
 
     def __init__(self, num_rows: int, width: int, tensor: Group, std: float) -> None:
@@ -87,7 +87,7 @@ class Table(Layer):
         return _look_up(self.weight, ids)
 
 
-class Vocabulary(Layer):
+class VocabParallelEmbedding(Layer):
     """A matrix with a row for each token, split by rows over the tensor group."""
 
     def __init__(self, model: Architecture, tensor: Group) -> None:
@@ -117,11 +117,11 @@ class Vocabulary(Layer):
         if self.tensor.size == 1:
             return _look_up(self.weight, ids)
         rows, here = self.locate(ids)
-        return leave(_look_up(self.weight, rows) * here[:, None], self.tensor)
+        return reduce_from_tp(_look_up(self.weight, rows) * here[:, None], self.tensor)
 
 
 @contextlib.contextmanager
-def casting_once(vocabularies: Sequence[Vocabulary]) -> Iterator[None]:
+def casting_once(vocabularies: Sequence[VocabParallelEmbedding]) -> Iterator[None]:
     """Keep each matrix's cast until the block ends. The weights must not change in it."""
     for vocabulary in vocabularies:
         vocabulary.casts = {}

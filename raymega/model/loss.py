@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from raymega.data.batch import split_evenly
 from raymega.errors import UserError
+from raymega.integers import split_evenly
 from raymega.model.kernels.choice import Kernels
 from raymega.model.kernels.exponentials import compiled_exponentiate, exponentiate_in_place
 from raymega.model.kernels.products import add_outer_sum, product
 from raymega.model.kernels.scatter import add_rows
-from raymega.model.layers import Vocabulary, gradient_of
+from raymega.model.layers import VocabParallelEmbedding, gradient_of
 from raymega.model.sizes import CPU_CHUNK, CPU_TILE, GPU_CHUNK
 
 MISUSED_OBJECTIVE = (
@@ -26,7 +26,7 @@ MISUSED_OBJECTIVE = (
 
 
 def token_losses(
-    x: Tensor, labels: Tensor, vocabulary: Vocabulary, bias: Tensor | None, weight: Tensor, kernels: Kernels
+    x: Tensor, labels: Tensor, vocabulary: VocabParallelEmbedding, bias: Tensor | None, weight: Tensor, kernels: Kernels
 ) -> tuple[Tensor, Tensor]:
     """Return `weight` times the summed loss, and each token's loss. Rows with label -1, or none, count for nothing.
 
@@ -54,7 +54,7 @@ class ObjectiveUse:
     factor: Tensor | None = None  # the gradient that reached the first result
 
 
-def _begin_use(weight: Tensor, vocabulary: Vocabulary) -> ObjectiveUse:
+def _begin_use(weight: Tensor, vocabulary: VocabParallelEmbedding) -> ObjectiveUse:
     use = ObjectiveUse(weight, watched=vocabulary.objectives is not None)
     if vocabulary.objectives is not None:
         vocabulary.objectives.append(use)
@@ -70,7 +70,7 @@ def count_misuses(uses: Sequence[ObjectiveUse]) -> Tensor:
 
 
 @contextlib.contextmanager
-def watching_objectives(vocabularies: Sequence[Vocabulary]) -> Iterator[list[ObjectiveUse]]:
+def watching_objectives(vocabularies: Sequence[VocabParallelEmbedding]) -> Iterator[list[ObjectiveUse]]:
     """Collect the block's calls of `token_losses`, so that a step can check them all in its one wait."""
     uses: list[ObjectiveUse] = []
     for vocabulary in vocabularies:
@@ -93,7 +93,7 @@ class _Tile:
 class _Softmax:
     """The label's logit is kept apart from the others, at full precision, so that p - 1 does not cancel in half."""
 
-    def __init__(self, vocabulary: Vocabulary, bias: Tensor | None, kernels: Kernels) -> None:
+    def __init__(self, vocabulary: VocabParallelEmbedding, bias: Tensor | None, kernels: Kernels) -> None:
         self.vocabulary, self.bias_param = vocabulary, bias
         self.matrix = vocabulary.cast(kernels.dtype)
         self.bias = None if bias is None else bias.detach().to(kernels.dtype)

@@ -11,7 +11,6 @@ from torch.utils._pytree import register_dataclass
 
 from raymega.config.architecture import Architecture
 from raymega.config.schema import Recompute
-from raymega.config.stages import num_units
 from raymega.keys import derive, fold
 from raymega.model.attention import Context
 from raymega.model.block import Block
@@ -19,13 +18,14 @@ from raymega.model.dropout import Noise, dropout
 from raymega.model.inputs import Inputs, Rows
 from raymega.model.kernels.attend import prepare_bias
 from raymega.model.kernels.choice import Kernels
-from raymega.model.layers import Norm, Table, Vocabulary
+from raymega.model.layers import Embedding, Norm, VocabParallelEmbedding
 from raymega.model.positions import RelativeBias
-from raymega.parallel.collectives import all_rows, enter
+from raymega.model.stages import num_units
+from raymega.parallel.collectives import copy_to_tp, gather_from_sp
 from raymega.parallel.mesh import Group
 from raymega.parallel.spec import Layer
 
-Carry = tuple[Tensor, ...]
+Activations = tuple[Tensor, ...]
 _EMBEDDINGS_SITE = derive("embeddings")
 
 
@@ -49,7 +49,9 @@ class Head(Layer):
         super().__init__(tensor)
         self.kernels = kernels
 
-    def forward(self, x: Tensor, words: Vocabulary, inputs: Inputs, weights: Mapping[str, Tensor]) -> Scores:
+    def forward(
+        self, x: Tensor, words: VocabParallelEmbedding, inputs: Inputs, weights: Mapping[str, Tensor]
+    ) -> Scores:
         """`x` holds the rows that the samples wanted, then a few that mean nothing.
 
         `weights` has the factor for each term's summed loss.
@@ -64,9 +66,9 @@ class Embeddings(nn.Module):
         super().__init__()
         self.rate, self.dtype, self.tensor = model.dropout, kernels.dtype, tensor
         hidden, std, learned = model.hidden_size, model.init_std, whole and model.positions == "learned"
-        self.words = Vocabulary(model, tensor)
-        self.positions = Table(model.max_positions or 0, hidden, tensor, std) if learned else None
-        self.types = Table(model.num_token_types, hidden, tensor, std) if whole and model.num_token_types else None
+        self.words = VocabParallelEmbedding(model, tensor)
+        self.positions = Embedding(model.max_positions or 0, hidden, tensor, std) if learned else None
+        self.types = Embedding(model.num_token_types, hidden, tensor, std) if whole and model.num_token_types else None
         self.norm = Norm(model, tensor) if whole and model.embedding_norm else None
         # The look-ups stay outside, since they add their gradients in place.
         self.combine = torch.compile(Embeddings._combine) if kernels.compiled else Embeddings._combine
@@ -133,7 +135,7 @@ class Transformer(nn.Module):
         first = inputs.outputs if past > 0 or (past == 0 and self._narrows(inputs)) else inputs.rows
         return [len(rows.positions) // parts for rows in (first, inputs.rows)][: self.num_carried]
 
-    def forward(self, inputs: Inputs, weights: Mapping[str, Tensor], carry: Carry = ()) -> Scores | Carry:
+    def forward(self, inputs: Inputs, weights: Mapping[str, Tensor], carry: Activations = ()) -> Scores | Activations:
         """`carry` is what the stage before returned, with any padding after it."""
         carry = self._advance(inputs, carry)
         if self.head is None:
@@ -144,7 +146,7 @@ class Transformer(nn.Module):
         """Return what the head of a whole model reads: the output at the wanted rows, or the decoder's."""
         return self._advance(inputs, ())[0]
 
-    def _advance(self, inputs: Inputs, carry: Carry) -> Carry:
+    def _advance(self, inputs: Inputs, carry: Activations) -> Activations:
         x, *memory = [part[:rows] for part, rows in zip(carry, self.carried_rows(inputs), strict=True)] or [
             self._embed(inputs.ids, inputs.types, inputs.rows)
         ]
@@ -156,7 +158,7 @@ class Transformer(nn.Module):
             x = self._decoder(x, memory[0], inputs)
         if self.head is None:
             return (x, *memory) if self.units.stop < num_units(self.model) - 1 else (x,)
-        x = all_rows(x if self.decoder_norm is None else self.decoder_norm(x), self.tensor)
+        x = gather_from_sp(x if self.decoder_norm is None else self.decoder_norm(x), self.tensor)
         if inputs.wanted is not None and not self._narrows(inputs):
             x = x.index_select(0, inputs.wanted)
         return (x * self.model.hidden_size**-0.5 if self.model.scale_logits else x,)
@@ -184,7 +186,7 @@ class Transformer(nn.Module):
 
     def _decoder(self, x: Tensor, memory: Tensor, inputs: Inputs) -> Tensor:
         bias = self._bias(self.decoder_relative_bias, inputs.outputs)
-        memory = enter(memory, self.tensor)  # once, so that all layers' gradients share one reduction
+        memory = copy_to_tp(memory, self.tensor)  # once, so that all layers' gradients share one reduction
         memory_rows = self._at_layer(inputs.rows, 0)  # cross-attention takes its masks from the queries' keys
         for name, block in self.decoder_blocks.items():
             rows = self._at_layer(inputs.outputs, int(name))

@@ -7,13 +7,13 @@ import torch
 
 from raymega.config.schema import OptimConfig
 from raymega.parallel.mesh import Group
-from raymega.parallel.sharding import Shard
+from raymega.parallel.sharding import ParamShard
 
 
 class Optimizer(ABC):
     """`group` is the ranks among which these parameters are divided or repeated."""
 
-    def __init__(self, shards: Sequence[Shard], config: OptimConfig, group: Group) -> None:
+    def __init__(self, shards: Sequence[ParamShard], config: OptimConfig, group: Group) -> None:
         self.shards, self.config, self.group = shards, config, group
         self.moments = {
             kind: {shard.name: torch.zeros_like(shard.weight) for shard in shards} for kind in ("exp_avg", "exp_avg_sq")

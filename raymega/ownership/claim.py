@@ -18,8 +18,8 @@ from typing import IO, Any
 
 from raymega.errors import LostFolder
 from raymega.ownership.conditional import Bucket, Conflict, bucket_of
-from raymega.patience import Outage, patiently
-from raymega.storage import LocalPlace, ObjectPlace, Place
+from raymega.storage.paths import LocalPath, ObjectPath, StoragePath
+from raymega.storage.retry import Outage, with_retries
 
 GATES, LEASE = ".owner", ".lease"
 _TRIES = 5
@@ -29,23 +29,23 @@ _TRIES = 5
 class Claim:
     """A driver's right to a folder, which it lends to its ranks."""
 
-    root: Place
+    root: StoragePath
     token: str
 
     @property
-    def folder(self) -> Place:
+    def folder(self) -> StoragePath:
         return self.guard(self.root)
 
-    def guard(self, place: Place) -> Place:
+    def guard(self, place: StoragePath) -> StoragePath:
         """Return the same place, to be changed only while the claim holds. It may lie outside the folder."""
-        if isinstance(place, LocalPlace):
+        if isinstance(place, LocalPath):
             return _OwnedPath(place.path, self)
-        assert isinstance(place, ObjectPlace)
+        assert isinstance(place, ObjectPath)
         return _OwnedObject(place.scheme, place.bucket, place.key, place.query, self)
 
     def prove(self) -> None:
         """Raise `LostFolder` unless the claim holds."""
-        if isinstance(self.root, LocalPlace):
+        if isinstance(self.root, LocalPath):
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                 return os.close(os.open(self.root.path / GATES / self.token, os.O_RDONLY))  # NFS caches a mere stat
         elif read_lease(self.root).get("token") == self.token:
@@ -56,7 +56,7 @@ class Claim:
         )
 
 
-def read_lease(root: Place) -> dict[str, Any]:
+def read_lease(root: StoragePath) -> dict[str, Any]:
     """An object that grows between the request for its size and that for its bytes is read short, and so again."""
     for _ in range(_TRIES):
         try:
@@ -69,14 +69,14 @@ def read_lease(root: Place) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class _OwnedPath(LocalPlace):
+class _OwnedPath(LocalPath):
     claim: Claim
 
     @contextlib.contextmanager
     def _changing(self, create: bool = False) -> Iterator[Path]:
         self.claim.prove()
         root = self.claim.root
-        if not (isinstance(root, LocalPlace) and self.path.is_relative_to(root.path)):
+        if not (isinstance(root, LocalPath) and self.path.is_relative_to(root.path)):
             with super()._changing(create) as path:
                 yield path
             return
@@ -93,7 +93,7 @@ class _OwnedPath(LocalPlace):
 
 
 @dataclass(frozen=True)
-class _OwnedObject(ObjectPlace):
+class _OwnedObject(ObjectPath):
     claim: Claim
 
     def writer(self) -> contextlib.AbstractContextManager[IO[bytes]]:
@@ -124,5 +124,5 @@ class _OwnedObject(ObjectPlace):
         """A conflict is with a successor, which the next proof shows, or with the last change of a predecessor."""
         for _ in range(_TRIES):
             with contextlib.suppress(Conflict):
-                return patiently(lambda: change(bucket_of(self)), self)
+                return with_retries(lambda: change(bucket_of(self)), self)
         raise Outage(f"{self} keeps being changed by something else")

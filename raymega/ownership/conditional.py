@@ -10,8 +10,8 @@ from functools import cache
 from typing import IO, Any, Protocol
 from urllib.parse import parse_qsl
 
-from raymega.patience import Outage
-from raymega.storage import ObjectPlace
+from raymega.storage.paths import ObjectPath
+from raymega.storage.retry import Outage
 
 _TIMEOUT_SECONDS = 60
 
@@ -29,12 +29,12 @@ class Bucket(Protocol):
     def delete(self, key: str, tag: str) -> None: ...
 
 
-def bucket_of(place: ObjectPlace) -> Bucket:
-    return _connect(ObjectPlace(place.scheme, place.bucket, "", place.query), os.getpid())
+def bucket_of(place: ObjectPath) -> Bucket:
+    return _connect(ObjectPath(place.scheme, place.bucket, "", place.query), os.getpid())
 
 
 @cache
-def _connect(root: ObjectPlace, _pid: int) -> Bucket:
+def _connect(root: ObjectPath, _pid: int) -> Bucket:
     """A forked process must not use its parent's connections."""
     options = dict(parse_qsl(root.query))
     if (endpoint := options.get("endpoint_override")) and "://" not in endpoint:

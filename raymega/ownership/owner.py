@@ -16,8 +16,8 @@ from typing import IO, Any
 from raymega.errors import CheckpointError, LostFolder
 from raymega.ownership.claim import GATES, LEASE, Claim, read_lease
 from raymega.ownership.conditional import Conflict, bucket_of
-from raymega.patience import patiently
-from raymega.storage import LocalPlace, ObjectPlace, Place
+from raymega.storage.paths import LocalPath, ObjectPath, StoragePath
+from raymega.storage.retry import with_retries
 
 RENEW_SECONDS = 3.0
 EXPIRY_SECONDS = 15.0
@@ -34,7 +34,7 @@ class Owner:
     driver on the same machine is alive. It shows nothing about another machine: NFS may lock on each alone.
     """
 
-    def __init__(self, root: Place) -> None:
+    def __init__(self, root: StoragePath) -> None:
         self.claim = Claim(root, uuid.uuid4().hex)
         self.folder = self.claim.folder
         self.contested = False  # whether the driver before may still be alive
@@ -45,10 +45,10 @@ class Owner:
         self._lock: IO[str] | None = None
         self._renewer = threading.Thread(target=self._renew, name="raymega-lease", daemon=True)
         try:
-            if isinstance(root, LocalPlace):
+            if isinstance(root, LocalPath):
                 self._take_disk(root.path)
             else:
-                assert isinstance(root, ObjectPlace)
+                assert isinstance(root, ObjectPath)
                 self._take_bucket(root / LEASE)
         except BaseException as error:
             self._let_go()
@@ -108,7 +108,7 @@ class Owner:
             return None  # a file system that has no locks
         return file
 
-    def _take_bucket(self, lease: ObjectPlace) -> None:
+    def _take_bucket(self, lease: ObjectPath) -> None:
         bucket, root = bucket_of(lease), self.claim.root
         last = self._outlast(read_lease(root))
 
@@ -119,7 +119,7 @@ class Owner:
                     bucket.put(lease.key, io.BytesIO(self._lease(released=False)), tag)
 
         for _ in range(2):  # a store that has no conditions refuses the first
-            patiently(take, lease)
+            with_retries(take, lease)
         time.sleep(SETTLE_SECONDS)
         self.claim.prove()
 
@@ -138,19 +138,19 @@ class Owner:
     def _renew(self) -> None:
         while self._lost is None and not self._released.wait(RENEW_SECONDS):
             self._write_lease(released=False)
-            if isinstance(root := self.claim.root, LocalPlace):
+            if isinstance(root := self.claim.root, LocalPath):
                 with contextlib.suppress(OSError):
                     os.utime(root.path / GATES / self.claim.token / _KEEP)
 
     def _write_lease(self, released: bool) -> None:
         try:
             with contextlib.suppress(OSError):
-                patiently(lambda: (self.folder / LEASE).write(self._lease(released)), LEASE, at_most=0)
+                with_retries(lambda: (self.folder / LEASE).write(self._lease(released)), LEASE, at_most=0)
         except LostFolder as error:
             self._lost = error
 
     def _let_go(self) -> None:
-        if isinstance(root := self.claim.root, LocalPlace):
+        if isinstance(root := self.claim.root, LocalPath):
             with contextlib.suppress(OSError):
                 _remove_gate(root.path / GATES / self.claim.token)
                 (root.path / GATES).rmdir()

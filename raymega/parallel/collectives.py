@@ -15,27 +15,27 @@ from raymega.parallel.mesh import Group
 _Move = Callable[[Tensor, Group], Tensor]
 
 
-def enter(x: Tensor, group: Group) -> Tensor:
+def copy_to_tp(x: Tensor, group: Group) -> Tensor:
     """Hand all rows to layers that each compute a part of the result."""
     if group.size == 1:
         return x
     return _Paired.apply(x, group, *((_gather, _scatter_sum) if group.splits_rows else (_same, _sum)))
 
 
-def leave(x: Tensor, group: Group) -> Tensor:
+def reduce_from_tp(x: Tensor, group: Group) -> Tensor:
     """Add up the parts."""
     if group.size == 1:
         return x
     return _Paired.apply(x, group, *((_scatter_sum, _gather) if group.splits_rows else (_sum, _same)))
 
 
-def all_rows(x: Tensor, group: Group) -> Tensor:
+def gather_from_sp(x: Tensor, group: Group) -> Tensor:
     """Return every row, for work that each rank repeats."""
     return _Paired.apply(x, group, _gather, _keep_own) if group.splits_rows else x
 
 
-def own_rows(x: Tensor, group: Group) -> Tensor:
-    """The inverse of `all_rows`."""
+def scatter_to_sp(x: Tensor, group: Group) -> Tensor:
+    """The inverse of `gather_from_sp`."""
     return _Paired.apply(x, group, _keep_own, _gather) if group.splits_rows else x
 
 

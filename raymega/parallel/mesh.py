@@ -63,10 +63,10 @@ class Mesh:
 
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     world: Group = field(default_factory=Group)
-    tensor: Group = field(default_factory=Group)
-    data: Group = field(default_factory=Group)
-    pipeline: Group = field(default_factory=Group)
-    stage: Group = field(default_factory=Group)  # all ranks that hold the same layers
+    tp_group: Group = field(default_factory=Group)
+    dp_group: Group = field(default_factory=Group)
+    pp_group: Group = field(default_factory=Group)
+    stage_group: Group = field(default_factory=Group)  # all ranks that hold the same layers
     replicas: DeviceMesh | None = None  # the data group, as FSDP wants it
     shard_size: int = 1  # neighbouring replicas that divide one copy of the state
     timeout: timedelta | None = None  # of each group's collectives; None for the backend's default
@@ -94,10 +94,10 @@ class Mesh:
         return cls(
             device,
             world=world,
-            tensor=replace(tensor, splits_rows=layout.sequence_parallel and layout.tensor > 1),
-            data=data,
-            pipeline=pipeline,
-            stage=stage,
+            tp_group=replace(tensor, splits_rows=layout.sequence_parallel and layout.tensor > 1),
+            dp_group=data,
+            pp_group=pipeline,
+            stage_group=stage,
             replicas=_fsdp_mesh(data, replica_ranks, shard_size, device, timeout),
             shard_size=shard_size,
             timeout=timeout,
@@ -105,7 +105,7 @@ class Mesh:
 
     def among(self, pipeline_ranks: tuple[int, ...]) -> Group:
         """Return this rank's counterparts at those places in the pipeline. Collective over the world."""
-        table = np.arange(self.world.size).reshape(self.pipeline.size, -1)[list(pipeline_ranks)].T
+        table = np.arange(self.world.size).reshape(self.pp_group.size, -1)[list(pipeline_ranks)].T
         return _own_group(table, "tied", self.device, self.timeout)
 
 

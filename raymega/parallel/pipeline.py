@@ -15,8 +15,10 @@ from torch.distributed import pipelining
 from raymega.errors import TrainingError
 from raymega.parallel.mesh import Mesh
 
-Carry = tuple[Tensor, ...]
-Forward = Callable[[int, int, Carry], Carry]  # (stage, micro-batch, input); the last stage returns its objective
+Activations = tuple[Tensor, ...]
+Forward = Callable[
+    [int, int, Activations], Activations
+]  # (stage, micro-batch, input); the last stage returns its objective
 BeforeBackward = Callable[[int, bool], None]  # (stage, whether it is the last micro-batch)
 
 # The library checks each output against its declared type. A head chooses its objective's, so that is cast to this.
@@ -36,7 +38,7 @@ class Pipeline:
         if count not in self._schedules:
             self._schedules = {count: self._schedule(count)}  # only one: each holds its own receive buffers
         self._forward, numbers = forward, torch.arange(count)
-        first = (numbers,) if self.mesh.pipeline.rank == 0 else ()
+        first = (numbers,) if self.mesh.pp_group.rank == 0 else ()
         try:
             self._schedules[count].step(*first, target=numbers, return_outputs=False)
         except RuntimeError as error:
@@ -44,7 +46,7 @@ class Pipeline:
         finally:
             self._forward = None
 
-    def call(self, stage: int, number: int, carry: Carry) -> Carry:
+    def call(self, stage: int, number: int, carry: Activations) -> Activations:
         assert self._forward is not None
         outputs = self._forward(stage, number, carry if stage else ())
         if stage == len(self.widths) - 1:
@@ -55,7 +57,7 @@ class Pipeline:
         return tuple(F.pad(x, (0, 0, 0, len(self.boundary) - len(x))) for x in outputs)
 
     def _schedule(self, count: int) -> Any:
-        group, last = self.mesh.pipeline, len(self.widths) - 1
+        group, last = self.mesh.pp_group, len(self.widths) - 1
         objective = self.boundary[0, 0].to(_OBJECTIVE_DTYPE)
         stages = []
         for index in range(group.rank, last + 1, group.size):
@@ -85,7 +87,7 @@ class _Call(nn.Module):
         super().__init__()
         self.pipeline, self.stage = pipeline, stage
 
-    def forward(self, *carry: Tensor, number: int) -> Tensor | Carry:
+    def forward(self, *carry: Tensor, number: int) -> Tensor | Activations:
         outputs = self.pipeline.call(self.stage, number, carry)
         return outputs[0] if len(outputs) == 1 else outputs
 

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from raymega.parallel.casting import HalfCopies
 from raymega.parallel.exchange import FsdpGather, FsdpScatterSum, is_gloo
 from raymega.parallel.mesh import Group, Mesh
-from raymega.parallel.spec import ParamSpec, Piece, specs_of
+from raymega.parallel.spec import ParamSpec, TensorSlice, specs_of
 
 
 @dataclass(frozen=True)
-class Shard:
+class ParamShard:
     """The part of one parameter that this rank updates."""
 
     name: str
@@ -31,13 +31,13 @@ class Shard:
         assert self.param.grad is not None, f"{self.name} got no gradient; every parameter must be used in every step"
         return _local(self.param.grad)
 
-    def piece(self, local: Tensor) -> Piece:
+    def piece(self, local: Tensor) -> TensorSlice:
         """Return `local`, which is laid out like this shard, without its padding."""
         real = tuple(slice(max(0, size - start)) for size, start in zip(self.spec.shape, self.offset, strict=True))
-        return Piece(self.spec.shape, self.offset, local[real], self.owned and self.original)
+        return TensorSlice(self.spec.shape, self.offset, local[real], self.owned and self.original)
 
 
-class Sharded:
+class ShardedModel:
     """This rank's stages, given storage one shard at a time: no rank allocates more than its share.
 
     `stages` is all of the model's, without storage. A name in several of them is one tied parameter. `blocks` gives,
@@ -58,17 +58,17 @@ class Sharded:
         holders: dict[str, set[int]] = defaultdict(set)
         for index, stage in enumerate(stages):
             for name in specs_of(stage):
-                holders[name].add(index % mesh.pipeline.size)
+                holders[name].add(index % mesh.pp_group.size)
         self._roots: dict[int, Any] = {}
-        self._twins: list[tuple[Shard, Shard]] = []  # where two stages of this rank hold a parameter
-        shards: dict[str, Shard] = {}
+        self._twins: list[tuple[ParamShard, ParamShard]] = []  # where two stages of this rank hold a parameter
+        shards: dict[str, ParamShard] = {}
         for index, own_blocks in blocks.items():
             stage = stages[index].to(dtypes[0])
-            if mesh.data.size > 1:
+            if mesh.dp_group.size > 1:
                 self._roots[index] = _wrap(stage, own_blocks, mesh, dtypes, zero)
             specs = specs_of(stage.to_empty(device=mesh.device))
             for name, param in stage.named_parameters():
-                shard = _shard(name, specs[name], param, mesh, mesh.pipeline.rank == min(holders[name]))
+                shard = _shard(name, specs[name], param, mesh, mesh.pp_group.rank == min(holders[name]))
                 shard.weight.zero_()
                 if shards.setdefault(name, shard) is not shard:
                     self._twins.append((shards[name], shard))
@@ -77,7 +77,7 @@ class Sharded:
         self._copies = HalfCopies([block for own in blocks.values() for block in own] if copied else [], dtypes[1])
         # Every rank takes part in making every group, in the same order.
         groups = {ranks: mesh.among(ranks) for ranks in sorted({tuple(sorted(each)) for each in holders.values()})}
-        self._ties: list[tuple[Shard, Group]] = [
+        self._ties: list[tuple[ParamShard, Group]] = [
             (shards[name], groups[tuple(sorted(ranks))]) for name, ranks in holders.items() if name in shards
         ]
 
@@ -102,11 +102,11 @@ class Sharded:
         """Add up what each rank has only a part of. Collective over the tensor and pipeline groups."""
         for shard, twin in self._twins:
             shard.grad.add_(twin.grad)
-        if self.mesh.tensor.splits_rows:
+        if self.mesh.tp_group.splits_rows:
             # Each rank saw only its own rows. The head sees all of them.
             partial = [s.grad for s in self.shards if s.spec.split_dim is None and not s.name.startswith("head.")]
             if partial := [grad for grad in partial if grad.numel()]:
-                total = self.mesh.tensor.sum(torch.cat([grad.flatten() for grad in partial]))
+                total = self.mesh.tp_group.sum(torch.cat([grad.flatten() for grad in partial]))
                 for grad, part in zip(partial, total.split([grad.numel() for grad in partial]), strict=True):
                     grad.copy_(part.view(grad.shape))
         for shard, group in self._ties:
@@ -134,18 +134,18 @@ def _wrap(
         # Each loss is already divided by its global count, so gradients add. gloo needs both calls.
         wrapped.set_gradient_divide_factor(1.0)
         wrapped.set_force_sum_reduction_for_comms(True)
-        if mesh.shard_size > 1 and is_gloo(mesh.data.handle):
+        if mesh.shard_size > 1 and is_gloo(mesh.dp_group.handle):
             wrapped.set_custom_all_gather(FsdpGather())
             wrapped.set_custom_reduce_scatter(FsdpScatterSum())
     return stage
 
 
-def _shard(name: str, spec: ParamSpec, param: nn.Parameter, mesh: Mesh, original: bool) -> Shard:
-    first, *rest = spec.local_offset(mesh.tensor)
-    copy, part = divmod(mesh.data.rank, mesh.shard_size)
+def _shard(name: str, spec: ParamSpec, param: nn.Parameter, mesh: Mesh, original: bool) -> ParamShard:
+    first, *rest = spec.local_offset(mesh.tp_group)
+    copy, part = divmod(mesh.dp_group.rank, mesh.shard_size)
     rows = -(-param.shape[0] // mesh.shard_size)  # FSDP cuts dimension 0 as torch.chunk does
-    owned = copy == 0 and (spec.split_dim is not None or mesh.tensor.rank == 0)
-    return Shard(name, spec, param, _local(param), (first + part * rows, *rest), owned, original)
+    owned = copy == 0 and (spec.split_dim is not None or mesh.tp_group.rank == 0)
+    return ParamShard(name, spec, param, _local(param), (first + part * rows, *rest), owned, original)
 
 
 def _local(tensor: Tensor) -> Tensor:

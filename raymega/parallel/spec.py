@@ -54,7 +54,7 @@ def specs_of(model: nn.Module) -> dict[str, ParamSpec]:
 
 
 @dataclass(frozen=True)
-class Piece:
+class TensorSlice:
     """A live view of the box of a whole tensor that this rank holds."""
 
     shape: tuple[int, ...]  # of the whole tensor

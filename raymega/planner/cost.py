@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from raymega.config.schema import LayoutConfig
-from raymega.config.stages import unit_costs
-from raymega.engine.devices import Device
-from raymega.engine.footprint import Footprint, Stage
-from raymega.engine.job import Job
-from raymega.engine.memory import USABLE, Memory, Split, fit_micro_batch, peak_memory
+from raymega.job.devices import Device
+from raymega.job.footprint import Footprint, Stage
+from raymega.job.job import Job
+from raymega.job.memory import USABLE, Memory, Split, fit_micro_batch, peak_memory
+from raymega.model.stages import unit_costs
 
 EFFICIENCY = 0.5  # of the nominal rate, on large matrices
 LINK_EFFICIENCY = 0.7
@@ -37,7 +37,7 @@ class Cost:
 
 
 def cost_of(job: Job, layout: LayoutConfig, workers: int, device: Device, step_flops: float) -> Cost:
-    footprint = Footprint(replace(job.config, layout=layout), job.model, device.gpu)
+    footprint = Footprint(replace(job.config, layout=layout), job.arch, device.gpu)
     replicas, size = workers // layout.replica_size, layout.micro_batch
     size = fit_micro_batch(footprint, replicas, device.memory_bytes) if size == "auto" else size
     split = Split.of(job.config.train.global_batch, replicas, size)

@@ -10,18 +10,18 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from raymega.config.stages import cut_stages, num_units
-from raymega.data.batch import Share
+from raymega.data.batch import BatchSplitter
 from raymega.engine.engine import Engine
-from raymega.engine.footprint import Footprint
-from raymega.engine.job import Job
-from raymega.engine.kernels import choose_kernels
-from raymega.engine.memory import fit_micro_batch
 from raymega.errors import ConfigError, TrainingError
+from raymega.job.footprint import Footprint
+from raymega.job.job import Job
+from raymega.job.kernels import choose_kernels
+from raymega.job.memory import fit_micro_batch
+from raymega.model.stages import cut_stages, num_units
 from raymega.parallel.mesh import Mesh
 from raymega.parallel.pipeline import choose_schedule
 from raymega.planner.calls import Call, Recorder, check_agreement
-from raymega.planner.hollow import Hollow
+from raymega.planner.fake_tensors import FakeTensors
 
 _GPU_BYTES = 80 * 2**30  # for which a micro-batch that is still `auto` is chosen
 
@@ -65,7 +65,7 @@ def dry_run(job: Job, world_size: int) -> DryRunReport:
             f"{world_size} ranks cannot hold layout.tensor={layout.tensor} x layout.pipeline={layout.pipeline}; "
             f"use a multiple of {layout.replica_size}"
         )
-    job, hollow = _fix_micro_batch(job, world_size), Hollow()
+    job, hollow = _fix_micro_batch(job, world_size), FakeTensors()
     ranks = {rank: _play(job, rank, world_size, hollow) for rank in choose_ranks(job, world_size)}
     return DryRunReport(world_size, ranks, check_agreement({rank: played.calls for rank, played in ranks.items()}))
 
@@ -87,9 +87,9 @@ def choose_ranks(job: Job, world_size: int) -> list[int]:
 
 def _distinct_places(job: Job) -> list[int]:
     """Return one of each set of pipeline ranks that hold the same kinds of unit."""
-    depth, size, stages = job.model.num_layers, job.config.layout.pipeline, cut_stages(job.config, job.model)
+    depth, size, stages = job.arch.num_layers, job.config.layout.pipeline, cut_stages(job.config, job.arch)
     # The embeddings, the first block, the middle ones, the last, the decoder's first, its others, and the head.
-    edges = sorted([1, 2, depth, depth + 1, depth + 2, num_units(job.model) - 1])
+    edges = sorted([1, 2, depth, depth + 1, depth + 2, num_units(job.arch) - 1])
     kinds = {
         tuple(frozenset(bisect_right(edges, unit) for unit in units) for units in stages[place::size]): place
         for place in range(size)
@@ -103,22 +103,22 @@ def _fix_micro_batch(job: Job, world_size: int) -> Job:
     if layout.micro_batch != "auto":
         return job
     num_replicas = world_size // layout.replica_size
-    size = fit_micro_batch(Footprint(config, job.model, True), num_replicas, _GPU_BYTES)
+    size = fit_micro_batch(Footprint(config, job.arch, True), num_replicas, _GPU_BYTES)
     return replace(job, config=replace(config, layout=replace(layout, micro_batch=size)))
 
 
-def _play(job: Job, rank: int, world_size: int, hollow: Hollow) -> Played:
+def _play(job: Job, rank: int, world_size: int, hollow: FakeTensors) -> Played:
     cpu = torch.device("cpu")
     kernels = replace(choose_kernels(job, torch.device("cuda")), device=cpu, compiled=False, gpu_chunks=True)
     with _fake_world(rank, world_size):
         mesh = Mesh.build(cpu, job.config.layout)
         with hollow:
             engine = Engine(job, mesh, kernels)
-            batches = engine.share.load(job.data.train, range(_short_batch(job, engine.share)))
+            batches = engine.splitter.load(job.data.train, range(_short_batch(job, engine.splitter)))
             with Recorder() as recorder:
-                engine.update(job.config.optim.lr, 1, engine.backward(batches).grad_norm)
+                engine.update(job.config.optim.lr, 1, engine.forward_backward(batches).grad_norm)
     sizes = [0 if batch.filler else len(batch.indices) for batch in batches]
-    return Played((mesh.pipeline.rank, mesh.data.rank, mesh.tensor.rank), sizes, recorder.calls)
+    return Played((mesh.pp_group.rank, mesh.dp_group.rank, mesh.tp_group.rank), sizes, recorder.calls)
 
 
 @contextlib.contextmanager
@@ -134,12 +134,12 @@ def _fake_world(rank: int, size: int) -> Iterator[None]:
         sys.excepthook = hook
 
 
-def _short_batch(job: Job, share: Share) -> int:
+def _short_batch(job: Job, splitter: BatchSplitter) -> int:
     """Return the fewest samples that keep the real batch's schedule, micro-batch size and unevenness."""
     layout, whole = job.config.layout, job.config.train.global_batch
-    parts = replace(share, replica=0).cut(range(whole))
+    parts = replace(splitter, replica=0).cut(range(whole))
     # Two at least, because only the last micro-batch reduces the gradients.
     counts = range(min(2, len(parts)), len(parts) + 1)
     schedule = choose_schedule(len(parts), layout.pipeline, layout.interleave)
     count = next(n for n in counts if choose_schedule(n, layout.pipeline, layout.interleave) is schedule)
-    return min(whole, count * len(parts[0]) * share.num_replicas - -whole % share.num_replicas)
+    return min(whole, count * len(parts[0]) * splitter.num_replicas - -whole % splitter.num_replicas)

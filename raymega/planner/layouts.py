@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator
 from itertools import product
 
-from raymega.config.check import divisors
 from raymega.config.schema import LayoutConfig, Recompute
-from raymega.config.stages import num_units
-from raymega.engine.devices import Device
-from raymega.engine.job import Job
+from raymega.integers import divisors
+from raymega.job.devices import Device
+from raymega.job.job import Job
+from raymega.model.stages import num_units
 from raymega.planner.cost import Cost, cost_of
 
 
@@ -30,7 +30,7 @@ def _merit(cost: Cost) -> tuple[bool, float]:
 
 def _divisions(job: Job, workers: int, device: Device) -> Iterator[tuple[int, int]]:
     """A tensor group must share a node."""
-    model = job.model
+    model = job.arch
     for tensor in divisors(math.gcd(model.num_kv_heads, model.ffn_size, workers)):
         if tensor <= device.per_node:
             yield from ((tensor, size) for size in divisors(workers // tensor) if size <= num_units(model) - 2)
@@ -38,7 +38,7 @@ def _divisions(job: Job, workers: int, device: Device) -> Iterator[tuple[int, in
 
 def _variants(job: Job, workers: int, tensor: int, pipeline: int) -> Iterator[LayoutConfig]:
     """The plainest come first, and so win a tie."""
-    interleaves = (1, 2) if 1 < pipeline <= (num_units(job.model) - 2) // 2 else (1,)
+    interleaves = (1, 2) if 1 < pipeline <= (num_units(job.arch) - 2) // 2 else (1,)
     zeros = (1, 2, 3) if workers > tensor * pipeline else (1,)
     recomputes: tuple[Recompute, ...] = ("none", "selective", "full")
     for interleave, zero, recompute in product(interleaves, zeros, recomputes):

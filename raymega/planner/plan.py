@@ -9,12 +9,12 @@ from raymega.config.load import ConfigSource, Overrides, load_config
 from raymega.config.schema import Config
 from raymega.data.batch import collate
 from raymega.data.stream import Stream
-from raymega.engine.devices import Device, parse_devices, this_cpu
-from raymega.engine.footprint import all_shapes
-from raymega.engine.job import Job
 from raymega.errors import UserError
+from raymega.job.devices import Device, parse_devices, this_cpu
+from raymega.job.footprint import all_shapes
+from raymega.job.job import Job
+from raymega.launch.driver.sizing import Sizing
 from raymega.model.flops import useful_flops
-from raymega.orchestration.sizing import Sizing
 from raymega.planner.cost import EFFICIENCY, LINK_EFFICIENCY, Cost, cost_of
 from raymega.planner.layouts import rank_layouts
 from raymega.planner.sketch import sketch
@@ -60,7 +60,7 @@ class Plan:
     def as_dict(self) -> dict[str, Any]:
         plain = ("parameters", "steps", "samples", "tokens", "flops", "checkpoint_bytes", "workers")
         return {name: getattr(self, name) for name in plain} | {
-            "vocab_size": self.job.model.vocab_size,
+            "vocab_size": self.job.arch.vocab_size,
             "corpora": [asdict(corpus) for corpus in self.corpora],
             "device": self.device.name,
             "device_memory_bytes": self.device.memory_bytes,
@@ -93,8 +93,8 @@ def plan(config: ConfigSource, overrides: Overrides = (), *, devices: str | None
     made = sketch(loaded)
     job, workers, train = made.job, Sizing.of(loaded).minimum, made.job.config.train
     probe = collate(job.data.train.samples(range(count := _probe_size(job))), range(count))
-    samples, sample_flops = samples_within(train, made.steps), useful_flops(job.model, probe) / count
-    parameters = sum(map(math.prod, all_shapes(job.config.task, job.model).values()))
+    samples, sample_flops = samples_within(train, made.steps), useful_flops(job.arch, probe) / count
+    parameters = sum(map(math.prod, all_shapes(job.config.task, job.arch).values()))
     return Plan(
         job=job,
         parameters=parameters,

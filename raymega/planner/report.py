@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 from raymega.config.schema import LayoutConfig
 from raymega.display import format_bytes, format_duration, format_table
-from raymega.engine.memory import USABLE
+from raymega.job.memory import USABLE
 from raymega.planner.cost import Cost
 from raymega.planner.plan import Corpus, Plan
 
@@ -26,7 +26,7 @@ def describe(plan: Plan) -> str:
 def _job(plan: Plan) -> list[str]:
     return format_table(
         [
-            ("parameters", f"{plan.parameters:,}, with a vocabulary of {plan.job.model.vocab_size:,}"),
+            ("parameters", f"{plan.parameters:,}, with a vocabulary of {plan.job.arch.vocab_size:,}"),
             ("steps", f"{plan.steps:,}"),
             ("samples", f"{plan.samples:,}"),
             ("tokens", f"{plan.tokens:,}"),

@@ -11,10 +11,10 @@ from raymega.config.schema import Config, DenoisingTask, RunConfig
 from raymega.data.assemble import check_weights
 from raymega.data.sample import Datasets
 from raymega.data.tokenizer import load_tokenizer
-from raymega.engine.job import Job, plan_job
 from raymega.errors import CheckpointError, UserError
+from raymega.job.job import Job, plan_job
 from raymega.planner.synthetic import Synthetic
-from raymega.storage import place
+from raymega.storage.paths import storage_path
 from raymega.tasks.denoising.markers import add_markers
 from raymega.tasks.denoising.mixture import mixture
 from raymega.tasks.task import task_of
@@ -74,7 +74,7 @@ class _StandIn:
     refusals: list[str] = field(default_factory=list)
 
     def load(self, config: Config) -> Datasets:
-        if self.named and config.task.kind == "squad" and not place(config.data.paths[0]).stat():
+        if self.named and config.task.kind == "squad" and not storage_path(config.data.paths[0]).stat():
             self.refusals.append(f"{config.data.paths[0]} does not exist")  # its loader asks for a tokenizer first
         elif self.named:
             try:
@@ -137,7 +137,7 @@ def _spare_download(config: Config, assumptions: list[str]) -> Config:
     if existing_place(spec):
         return config
     assumptions.append(f"model.init_from={spec} is not on this machine, and is taken to have the config's shape.")
-    if config.task.kind == "squad" and config.data.tokenizer is None and place(config.data.paths[0]).stat():
+    if config.task.kind == "squad" and config.data.tokenizer is None and storage_path(config.data.paths[0]).stat():
         config = replace(config, data=replace(config.data, tokenizer=spec))
     return _from_scratch(config)
 

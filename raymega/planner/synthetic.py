@@ -7,7 +7,7 @@ import numpy as np
 
 from raymega.config.schema import BertTask, Config, DenoisingTask, SquadTask
 from raymega.data.sample import Ints, Sample
-from raymega.engine.footprint import Lengths
+from raymega.job.footprint import Lengths
 from raymega.tasks.denoising.markers import DENOISERS
 
 

@@ -4,13 +4,13 @@ import json
 from typing import Any
 
 from raymega.prepare.demo_text import demo_documents
-from raymega.storage import Place
+from raymega.storage.paths import StoragePath
 
 _ARTICLES = 100
 _CONTEXT_WORDS = 30  # few, so that a large model scores the held-out questions quickly on a CPU
 
 
-def write_demo_questions(folder: Place) -> str:
+def write_demo_questions(folder: StoragePath) -> str:
     """Write a v1.1 file in `folder`, and return its path."""
     documents = [words for text in demo_documents() if len(words := text.split()) >= _CONTEXT_WORDS]
     articles = [_article(number, words[:_CONTEXT_WORDS]) for number, words in enumerate(documents[:_ARTICLES])]

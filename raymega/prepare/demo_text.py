@@ -5,7 +5,7 @@ from pathlib import Path
 
 from raymega.prepare.options import PrepareOptions
 from raymega.prepare.pipeline import prepare
-from raymega.storage import LocalPlace, Place
+from raymega.storage.paths import LocalPath, StoragePath
 
 VOCAB_SIZE = 2000
 _PARAGRAPHS = 6  # in a document
@@ -22,7 +22,7 @@ def demo_documents() -> list[str]:
     return [" ".join(prose[start : start + _PARAGRAPHS]) for start in range(0, len(prose), _PARAGRAPHS)]
 
 
-def prepare_demo_text(folder: Place, sentences: bool) -> str:
+def prepare_demo_text(folder: StoragePath, sentences: bool) -> str:
     """Train a tokenizer and write shards in `folder`, unless they are there. Return their prefix."""
     name = "sentences" if sentences else "documents"
     if not (folder / f"{name}.idx").stat():
@@ -31,7 +31,7 @@ def prepare_demo_text(folder: Place, sentences: bool) -> str:
             text.write_text("\n".join(demo_documents()), encoding="utf-8")
             options = PrepareOptions(
                 inputs=(str(text),),
-                out=str((folder.path if isinstance(folder, LocalPlace) else out) / name),
+                out=str((folder.path if isinstance(folder, LocalPath) else out) / name),
                 train_tokenizer="wordpiece" if sentences else "bpe",
                 vocab_size=VOCAB_SIZE,
                 sentences=sentences,

@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from raymega.cores import available_cores
 from raymega.data.indexed import Shard
 from raymega.data.shard_writer import ShardWriter
 from raymega.data.staging import staged
 from raymega.data.tokenizer import Tokenizer, record_tokenizer
 from raymega.data.tokenizer.record import record_path
 from raymega.errors import ConfigError, DataError
+from raymega.hardware import available_cores
 from raymega.prepare.encode import Encoded, Encoder
 from raymega.prepare.options import PrepareOptions
 from raymega.prepare.reorder import shuffle_shard

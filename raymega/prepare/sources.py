@@ -17,7 +17,7 @@ from raymega.errors import ConfigError, DataError
 from raymega.prepare.options import Format, PrepareOptions
 from raymega.prepare.readers import choose_document_rule, read_json_lines, read_parquet, read_plain_text, read_table
 from raymega.prepare.rows import EMPTY, Document, Row, Skip, Source
-from raymega.text import HEAD_BYTES, detect_encoding
+from raymega.storage.text import HEAD_BYTES, detect_encoding
 
 _FORMATS: dict[str, Format] = {
     ".txt": "text",

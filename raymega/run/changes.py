@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from raymega.storage import Place
-from raymega.versioned import read_versioned, write_versioned
+from raymega.storage.paths import StoragePath
+from raymega.storage.versioned import read_versioned, write_versioned
 
 FILE, VERSION = "changes.json", 1
 
@@ -17,7 +17,7 @@ class Accepted:
     fingerprint: dict[str, str]
 
 
-def read_changes(run_dir: Place) -> list[Accepted]:
+def read_changes(run_dir: StoragePath) -> list[Accepted]:
     """Return them in the order of their steps."""
 
     def build(data: dict[str, Any]) -> list[Accepted]:
@@ -29,5 +29,5 @@ def read_changes(run_dir: Place) -> list[Accepted]:
         return []
 
 
-def write_changes(run_dir: Place, changes: Sequence[Accepted]) -> None:
+def write_changes(run_dir: StoragePath, changes: Sequence[Accepted]) -> None:
     write_versioned(run_dir / FILE, VERSION, {"changes": [asdict(change) for change in changes]})

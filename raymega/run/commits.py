@@ -7,9 +7,9 @@ from raymega.checkpoint.manifest import Manifest, StoredTensor
 from raymega.checkpoint.store import Store
 from raymega.config.decode import encode
 from raymega.data.unchanged import check_unchanged
-from raymega.engine.job import Job, Replay
-from raymega.engine.messages import Part
 from raymega.errors import DataError
+from raymega.job.job import Job, Replay
+from raymega.job.messages import ShardWritten
 from raymega.run.record import Recorder
 from raymega.tracking.reporter import Record, scores
 
@@ -27,7 +27,7 @@ class Commits:
         """Expect parts from a new group of ranks, which starts from `step`."""
         self.token, self.saved_step = token, step
         self.config = self.job.during(replay).config
-        self._parts: dict[int, list[Part]] = defaultdict(list)
+        self._parts: dict[int, list[ShardWritten]] = defaultdict(list)
         self._evaluations: dict[int, Record] = {}
 
     def evaluated(self, record: Record) -> None:
@@ -38,7 +38,7 @@ class Commits:
         self._evaluated = True
         self._evaluations[record["step"]] = scores(record)
 
-    def add(self, part: Part) -> None:
+    def add(self, part: ShardWritten) -> None:
         step = part.progress.step
         self._parts[step].append(part)
         if len(self._parts[step]) < part.num_ranks:
@@ -70,7 +70,7 @@ class Commits:
         except OSError as error:
             self.recorder.warn("prune_failed", f"Old checkpoints could not be deleted: {error}", step=step)
 
-    def _manifest(self, parts: list[Part]) -> Manifest:
+    def _manifest(self, parts: list[ShardWritten]) -> Manifest:
         tensors: dict[str, StoredTensor] = {}
         for part in parts:
             for name, tensor in part.tensors.items():

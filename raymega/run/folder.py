@@ -11,13 +11,13 @@ from raymega.config import home
 from raymega.config.home import Home, read_home
 from raymega.config.load import dump_config, parse_yaml
 from raymega.data.tokenizer.load import MODEL_FILES
-from raymega.engine.job import Job
 from raymega.errors import CheckpointError, UserError
+from raymega.job.job import Job
 from raymega.run import changes
 from raymega.run.record import EVENTS, METRICS
-from raymega.storage import Place, place
-from raymega.tracking import pulse
-from raymega.versioned import read_versioned, write_versioned
+from raymega.storage.paths import StoragePath, storage_path
+from raymega.storage.versioned import read_versioned, write_versioned
+from raymega.tracking import status_file
 
 VERSION = 1
 INFO, CONFIG, TOKENIZER, REPORT = "run.json", "config.yaml", "tokenizer", "report.html"
@@ -30,11 +30,11 @@ class RunInfo:
     rollbacks: tuple[tuple[int, int], ...] = ()  # first and last step of each stretch whose updates are left out
     rewind_before: int | None = None  # set from deciding on a rollback until the ranks have made it
 
-    def write(self, run_dir: Place) -> None:
+    def write(self, run_dir: StoragePath) -> None:
         write_versioned(run_dir / INFO, VERSION, asdict(self))
 
 
-def read_info(run_dir: Place) -> RunInfo | None:
+def read_info(run_dir: StoragePath) -> RunInfo | None:
     """Return None for a folder that no run has used."""
 
     def build(data: dict[str, Any]) -> RunInfo:
@@ -46,17 +46,17 @@ def read_info(run_dir: Place) -> RunInfo | None:
         return None
 
 
-def refuse_foreign(run_dir: Place) -> None:
+def refuse_foreign(run_dir: StoragePath) -> None:
     """Refuse a folder whose files a new run would overwrite."""
     if (entry := run_dir.stat()) and entry.size is not None:
         raise CheckpointError(f"run.dir={run_dir} is a file; name a folder")
     names = {entry.name for entry in run_dir.entries()}
-    ours = {CONFIG, METRICS, EVENTS, TOKENIZER, REPORT, pulse.FILE, home.FILE, changes.FILE}
+    ours = {CONFIG, METRICS, EVENTS, TOKENIZER, REPORT, status_file.FILE, home.FILE, changes.FILE}
     if INFO not in names and (taken := sorted(names & ours)):
         raise CheckpointError(f"{run_dir / taken[0]} is not from a raymega run; move it, or set another run.dir")
 
 
-def describe_run(run_dir: Place, job: Job, digest: str, resumed: bool) -> RunInfo:
+def describe_run(run_dir: StoragePath, job: Job, digest: str, resumed: bool) -> RunInfo:
     """Write the folder's description. With no checkpoint to continue, another recipe makes it another run."""
     info = read_info(run_dir)
     fresh = info is None or (not resumed and info.recipe != digest)
@@ -81,12 +81,12 @@ def describe_run(run_dir: Place, job: Job, digest: str, resumed: bool) -> RunInf
     return info
 
 
-def _is_copy(run_dir: Place) -> bool:
+def _is_copy(run_dir: StoragePath) -> bool:
     """Whether the folder may have a twin. Taking a moved one for a copy costs only a new run in MLflow."""
     here = Home.of(run_dir)
     if (before := read_home(run_dir)) is not None:
         return not before.is_same_folder(here)
     with contextlib.suppress(FileNotFoundError, UserError, KeyError, TypeError):
-        former = place(parse_yaml((run_dir / CONFIG).read().decode(), CONFIG)[0]["run"]["dir"])
+        former = storage_path(parse_yaml((run_dir / CONFIG).read().decode(), CONFIG)[0]["run"]["dir"])
         return not Home.of(former).is_same_folder(here)  # one that is gone was moved
     return False

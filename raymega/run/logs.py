@@ -4,8 +4,8 @@ import contextlib
 import threading
 
 from raymega.errors import LostFolder
-from raymega.patience import patiently
-from raymega.storage import Place
+from raymega.storage.paths import StoragePath
+from raymega.storage.retry import with_retries
 
 FOLDER = "logs"
 MAX_BYTES = 2**18  # of each rank's log
@@ -16,14 +16,14 @@ _CUT = b"[Earlier output was dropped.]\n"
 class RankLogs:
     """Keeps the end of each rank's output, across restarts. A thread writes it, so the driver never waits."""
 
-    def __init__(self, run_dir: Place) -> None:
+    def __init__(self, run_dir: StoragePath) -> None:
         self._folder = run_dir / FOLDER
         self._unwritten: dict[int, bytes] = {}
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._work, name="raymega-logs", daemon=True)
         self._thread.start()
 
-    def file(self, rank: int) -> Place:
+    def file(self, rank: int) -> StoragePath:
         return self._folder / f"rank-{rank:05d}.log"
 
     def add(self, rank: int, data: bytes) -> None:
@@ -42,7 +42,7 @@ class RankLogs:
                 taken, self._unwritten = self._unwritten, {}
             for rank, data in taken.items():
                 try:
-                    patiently(lambda: self._append(rank, data), self._folder, at_most=0)  # noqa: B023
+                    with_retries(lambda: self._append(rank, data), self._folder, at_most=0)  # noqa: B023
                 except LostFolder:
                     return
                 except OSError:  # a full disk, or a store that is down

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from raymega.errors import LostFolder
-from raymega.storage import Place
+from raymega.storage.paths import StoragePath
 from raymega.tracking.journal import Journal
 from raymega.tracking.reporter import Record, Reporter, Status
 
@@ -18,7 +18,7 @@ _RECENT_LINES = 1000
 
 
 class Recorder:
-    def __init__(self, run_dir: Place, contested: bool = False) -> None:
+    def __init__(self, run_dir: StoragePath, contested: bool = False) -> None:
         """`contested` says that the driver before may yet wake, in the middle of a line."""
         self._metrics, self._events = Journal(run_dir / METRICS), Journal(run_dir / EVENTS)
         if contested:

@@ -9,20 +9,20 @@ from raymega.config.architecture import fill_model
 from raymega.config.load import load_config
 from raymega.config.recipe import Change, changes, recipe
 from raymega.config.schema import Config
-from raymega.convert.runs import find_checkpoint
 from raymega.data.stream import Stream
-from raymega.engine.job import Job, Replay
-from raymega.engine.progress import Progress
 from raymega.errors import CheckpointError, DamagedCheckpoint
+from raymega.job.job import Job, Replay
+from raymega.job.progress import Progress
 from raymega.run.changes import Accepted, read_changes
 from raymega.run.record import EVENTS
-from raymega.storage import LocalPlace, Place, place
+from raymega.storage.paths import LocalPath, StoragePath, storage_path
 from raymega.tracking.journal import read_records
+from raymega.weights.runs import find_checkpoint
 
 
 @dataclass(frozen=True)
 class Origin:
-    folder: Place | None  # None for fresh weights
+    folder: StoragePath | None  # None for fresh weights
     progress: Progress
     changes: list[Change]  # that apply from the next step
     branched: bool = False
@@ -35,7 +35,7 @@ def find_origin(job: Job, damaged: dict[int, str], before: int | None = None) ->
 
     A rollback wants one from `before` a step; failing that it gets the oldest.
     """
-    store = Store(run_dir := place(job.config.run.dir))
+    store = Store(run_dir := storage_path(job.config.run.dir))
     steps = store.steps()
     order = sorted(steps, key=lambda step: -step if before is None or step < before else step)
     for step in order:
@@ -61,7 +61,7 @@ def find_origin(job: Job, damaged: dict[int, str], before: int | None = None) ->
     return _origin(job, folder, read_manifest(folder), [], branched=True)
 
 
-def _refuse_vanished(run_dir: Place, store: Store, branched: bool) -> None:
+def _refuse_vanished(run_dir: StoragePath, store: Store, branched: bool) -> None:
     """A folder with no checkpoint is new only if its record agrees."""
     saved = None
     for event in read_records(run_dir / EVENTS):
@@ -70,7 +70,7 @@ def _refuse_vanished(run_dir: Place, store: Store, branched: bool) -> None:
         elif event.get("event") == "start" and not branched:  # a branch starts from another folder's checkpoint
             saved = event["step"] or None
     root = store.root
-    dangling = isinstance(root, LocalPlace) and root.path.is_symlink() and not root.path.exists()
+    dangling = isinstance(root, LocalPath) and root.path.is_symlink() and not root.path.exists()
     where = f"{root} is a link to a folder that is not there" if dangling else f"{root} has none"
     if saved is not None:
         raise CheckpointError(
@@ -81,7 +81,7 @@ def _refuse_vanished(run_dir: Place, store: Store, branched: bool) -> None:
         raise CheckpointError(f"{where}; mount or make it, or remove the link")
 
 
-def _origin(job: Job, folder: Place, manifest: Manifest, since: list[Accepted], branched: bool) -> Origin:
+def _origin(job: Job, folder: StoragePath, manifest: Manifest, since: list[Accepted], branched: bool) -> Origin:
     """`since` are the changes that were accepted at the checkpoint's step or later."""
     old, wanted = _stored(manifest.config), recipe(job.config, job.data.fingerprint)
     if not branched and job.config.run.branch_from not in (None, old.run.branch_from):
@@ -116,7 +116,7 @@ def _stored(encoded: dict[str, Any]) -> Config:
     return replace(config, model=fill_model(config))
 
 
-def _refuse_changes(job: Job, folder: Place, old: Config, found: list[Change], consent: bool) -> None:
+def _refuse_changes(job: Job, folder: StoragePath, old: Config, found: list[Change], consent: bool) -> None:
     listing = "".join(f"\n  {change}" for change in found)
     if not all(change.acceptable for change in found):
         raise CheckpointError(

@@ -10,12 +10,11 @@ from raymega.checkpoint.manifest import verify
 from raymega.checkpoint.store import Store, run_of
 from raymega.config.decode import encode
 from raymega.config.recipe import recipe
-from raymega.engine.job import Job
-from raymega.engine.messages import Busy, Ended, Event, File, Loaded, Message, Metrics, Output, Part, Start
 from raymega.errors import DamagedCheckpoint, Diverged, Interrupted, StorageDown, TrainingError
+from raymega.job.job import Job
+from raymega.job.messages import Busy, Ended, Event, File, Loaded, Message, Metrics, Output, ShardWritten, Start
 from raymega.keys import derive
 from raymega.ownership.owner import Owner
-from raymega.patience import when_there_is_room
 from raymega.run.changes import Accepted, read_changes, write_changes
 from raymega.run.commits import Commits
 from raymega.run.folder import RunInfo, describe_run, read_info
@@ -23,10 +22,11 @@ from raymega.run.kernels import kernels_of, masks_differ
 from raymega.run.logs import RankLogs
 from raymega.run.record import METRICS, Recorder
 from raymega.run.resume import Origin, find_origin
+from raymega.storage.retry import retry_while_full
 from raymega.tracking.journal import read_records
 from raymega.tracking.mlflow import MlflowReporter, tracking_uri
-from raymega.tracking.pulse import PulseReporter
 from raymega.tracking.reporter import Status
+from raymega.tracking.status_file import StatusReporter
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Run:
         self.commits = Commits(job, self.store, self.recorder)
         self.tracking_uri = tracking_uri(str(self.dir)) if job.config.run.mlflow else None
         self.mlflow: MlflowReporter | None = None
-        self.pulse: PulseReporter | None = None
+        self.pulse: StatusReporter | None = None
         self.step = self._origin.progress.step
         self.ranks: list[dict[str, object]] = []  # where each runs, if the launcher knows
         self._workers, self._lost_steps = 0, 0
@@ -124,7 +124,7 @@ class Run:
         self.owner.check()
         if isinstance(message, Metrics):
             self._metrics(message)
-        elif isinstance(message, Part):
+        elif isinstance(message, ShardWritten):
             self.commits.add(message)
         elif isinstance(message, File):
             self._file(message)
@@ -215,7 +215,7 @@ class Run:
                 history = () if trunk is None else read_records(trunk / METRICS)
                 self.recorder.inherit(takewhile(lambda record: record["step"] <= step, history))
 
-            when_there_is_room(inherit, self.dir)
+            retry_while_full(inherit, self.dir)
             return lost
         for record in self.recorder.history(after=step):
             if "loss" in record:
@@ -231,13 +231,13 @@ class Run:
             kept = [change for change in accepted if change.step < step]
             kept += [Accepted(step, encode(self.job.config), self.job.data.fingerprint)] if origin.changes else []
             if kept != accepted:
-                when_there_is_room(lambda: write_changes(self.dir, kept), self.dir)
+                retry_while_full(lambda: write_changes(self.dir, kept), self.dir)
         if changes := [str(change) for change in origin.changes if str(change) not in self._announced]:
             self._announced.update(changes)
             self.recorder.warn("change", f"From step {step + 1}: {'; '.join(changes)}", step=step, changes=changes)
 
     def _keep(self, info: RunInfo) -> None:
-        when_there_is_room(lambda: info.write(self.dir), self.dir)
+        retry_while_full(lambda: info.write(self.dir), self.dir)
         self.info = info
 
     def _file(self, message: File) -> None:
@@ -255,7 +255,7 @@ class Run:
         start = self.recorder.latest("start")
         before = start and kernels_of(start, self.job.config)
         warnings = [warning for warning in message.warnings if warning not in self._announced]
-        if step and before and masks_differ(before, message.kernels, self.job.model):
+        if step and before and masks_differ(before, message.kernels, self.job.arch):
             warnings.append(
                 f"From step {step + 1} dropout draws other masks, because the kernels are not those that the run had "
                 f"({before['attention']} attention, {before['dropout']} dropout). Its samples stay the same."

@@ -9,7 +9,7 @@ from datetime import datetime
 from itertools import chain
 from typing import Any
 
-from raymega.storage import Place
+from raymega.storage.paths import StoragePath
 from raymega.tracking.backlog import History
 from raymega.tracking.journal import Journal
 from raymega.tracking.reporter import Record, Status
@@ -22,7 +22,7 @@ class DlloggerReporter:
 
     def __init__(
         self,
-        file: Place,
+        file: StoragePath,
         params: Mapping[str, Any],
         epoch_size: int,
         history: History,
@@ -141,7 +141,7 @@ def _scores(record: Record) -> dict[str, Any]:
     return {"F1" if key == "f1" else key: value for key, value in record.items() if key not in ("step", "time")}
 
 
-def _is_foreign(file: Place) -> bool:
+def _is_foreign(file: StoragePath) -> bool:
     with contextlib.suppress(FileNotFoundError), file.reader() as reader:
         return reader.read(len(PREFIX)) != PREFIX
     return False

@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import IO
 
 from raymega.errors import LostFolder
-from raymega.patience import patiently
-from raymega.storage import LocalPlace, Place
+from raymega.storage.paths import LocalPath, StoragePath
+from raymega.storage.retry import with_retries
 from raymega.tracking.reporter import Record
 
 UPLOAD_SECONDS = 10.0
@@ -25,7 +25,7 @@ _CLOSE_SECONDS = 30.0
 _BLOCK_BYTES = 2**20
 
 
-def read_records(file: Place, prefix: bytes = b"", start: int = 0) -> Iterator[Record]:
+def read_records(file: StoragePath, prefix: bytes = b"", start: int = 0) -> Iterator[Record]:
     """Yield the lines that are whole, from byte `start`. A crash can tear the last one."""
     with contextlib.suppress(FileNotFoundError), file.reader() as reader:
         reader.seek(start)
@@ -42,17 +42,17 @@ class Journal:
     """
 
     def __init__(
-        self, file: Place, prefix: bytes = b"", step_of: Callable[[Record], float] = itemgetter("step")
+        self, file: StoragePath, prefix: bytes = b"", step_of: Callable[[Record], float] = itemgetter("step")
     ) -> None:
         self._file, self._prefix, self._step_of = file, prefix, step_of
         self._uploading, self._closed = threading.Lock(), threading.Event()
         self._unwritten: list[Record] = []
         self._uploaded = file.stat() is not None
-        if isinstance(file, LocalPlace):
+        if isinstance(file, LocalPath):
             self._local = file
         else:
-            self._local = LocalPlace(Path(tempfile.mkdtemp(prefix="raymega-")) / file.name)
-            patiently(self._download, file)
+            self._local = LocalPath(Path(tempfile.mkdtemp(prefix="raymega-")) / file.name)
+            with_retries(self._download, file)
             threading.Thread(target=self._upload_now_and_then, name="raymega-journal", daemon=True).start()
         self._local.append(b"")
         self._unshare()
@@ -100,12 +100,12 @@ class Journal:
             with self._local.reader() as file:
                 os.fsync(file.fileno())
         else:
-            patiently(self._upload, self._file)
+            with_retries(self._upload, self._file)
 
     def close(self) -> None:
         self._closed.set()
         with contextlib.suppress(OSError, LostFolder):
-            patiently(self.sync, self._file, at_most=_CLOSE_SECONDS)
+            with_retries(self.sync, self._file, at_most=_CLOSE_SECONDS)
         if not self._file.local:
             shutil.rmtree(self._local.path.parent, ignore_errors=True)
 
@@ -160,7 +160,7 @@ class Journal:
         while not self._closed.wait(pause):
             began = time.monotonic()
             with contextlib.suppress(OSError, LostFolder):
-                patiently(self._upload, self._file, at_most=0)
+                with_retries(self._upload, self._file, at_most=0)
             pause = max(UPLOAD_SECONDS, 20 * (time.monotonic() - began))
 
 

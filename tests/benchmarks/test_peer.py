@@ -7,7 +7,7 @@ import torch
 
 from raymega.data.batch import collate
 from raymega.engine.engine import Engine
-from raymega.engine.job import plan_job
+from raymega.job.job import plan_job
 from raymega.parallel.mesh import Mesh
 from tests.processes import REPOSITORY
 
@@ -28,7 +28,7 @@ def job(request, peer):
 
 def test_the_peer_has_as_many_parameters_and_tokens(peer, job):
     kind, samples = job.config.task.kind, job.data.train.samples(range(4))
-    model, batch = peer.build_model(kind, job.model), peer.tuned_batch(kind, samples)
+    model, batch = peer.build_model(kind, job.arch), peer.tuned_batch(kind, samples)
     assert model.num_parameters() == Engine(job, Mesh()).num_parameters
     tokens = int((batch["input_ids"] != 0).sum())
     if kind == "ul2":
@@ -38,7 +38,7 @@ def test_the_peer_has_as_many_parameters_and_tokens(peer, job):
 
 def test_the_tuned_peer_has_the_stock_loss_and_gradients(peer, job):
     kind, samples = job.config.task.kind, job.data.train.samples(range(4))
-    model = peer.build_model(kind, job.model).eval()
+    model = peer.build_model(kind, job.arch).eval()
     stock = peer.StockLoss(model)(peer.stock_batch(kind, samples, job.config.data.seq_len))
     tuned = peer.TunedLoss(kind, model)(peer.tuned_batch(kind, samples))
     torch.testing.assert_close(tuned, stock)

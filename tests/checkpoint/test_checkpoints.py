@@ -16,9 +16,9 @@ from raymega.checkpoint.manifest import read_manifest, verify
 from raymega.checkpoint.store import Store
 from raymega.config.schema import RunConfig
 from raymega.errors import CheckpointError, TrainingError
-from raymega.orchestration.train import train
-from raymega.rehearsal.victim import flip_byte
-from raymega.storage import LocalPlace, place
+from raymega.launch.train import train
+from raymega.storage.paths import LocalPath, storage_path
+from raymega.verify.fault_injector import flip_byte
 from tests.ranks import on_ranks, train_on_ranks
 from tests.tiny import column, events, tiny_config
 
@@ -100,7 +100,7 @@ def test_a_newer_format_is_refused_not_passed_over(half, tmp_path):
 
 def train_until(config, method, name, fatal):
     """Train with a disk that fails, or a process that dies, just as `method` is called for a matching name."""
-    original = getattr(LocalPlace, method)
+    original = getattr(LocalPath, method)
 
     def faulty(self, *args):
         if "partial" in str(self) and name in self.name:
@@ -112,7 +112,7 @@ def train_until(config, method, name, fatal):
             raise OSError(errno.ENOSPC, "No space left on device")
         return original(self, *args)
 
-    setattr(LocalPlace, method, faulty)
+    setattr(LocalPath, method, faulty)
     return train(config)
 
 
@@ -136,16 +136,16 @@ def test_a_full_disk_is_reported_at_once_and_costs_no_checkpoint(half, tmp_path,
         on_ranks(1, train_until, replace(half, run=replace(half.run, keep_last=1)), method, name, fatal=False)
     assert [event["step"] for event in events(tmp_path, "save_failed")] == [6, 8]
     assert sorted(os.listdir(tmp_path / "checkpoints")) == ["step-000002", "step-000004"]
-    assert verify(place(tmp_path / "checkpoints/step-000004")).step == 4
+    assert verify(storage_path(tmp_path / "checkpoints/step-000004")).step == 4
 
 
 def test_retention_keeps_the_best_the_latest_and_what_is_not_ours(unbroken, tmp_path):
     template = unbroken / "checkpoints/step-000002"
-    manifest = read_manifest(place(template))
+    manifest = read_manifest(storage_path(template))
     (tmp_path / "checkpoints").mkdir()
     (tmp_path / "checkpoints/notes.txt").write_text("mine")
     for step, loss in enumerate([3.0, 2.0, 4.0, None, None], 1):  # a loss that is not finite is recorded as null
-        store = Store(place(tmp_path))  # as after a restart: nothing is remembered
+        store = Store(storage_path(tmp_path))  # as after a restart: nothing is remembered
         shutil.copytree(template, store.draft(step, "a" * 8).path)
         store.commit(replace(manifest, progress={"step": step}, metrics={"valid_loss": loss}), "a" * 8)
         if step == 3:
@@ -158,8 +158,8 @@ def test_retention_keeps_the_best_the_latest_and_what_is_not_ours(unbroken, tmp_
 
 def test_a_damaged_checkpoint_does_not_count_as_kept(half, tmp_path):
     truncate(tmp_path / "checkpoints/step-000004")
-    Store(place(tmp_path)).prune(RunConfig(keep_last=1, keep_best=0))
-    assert verify(place(tmp_path / "checkpoints/step-000002")).step == 2
+    Store(storage_path(tmp_path)).prune(RunConfig(keep_last=1, keep_best=0))
+    assert verify(storage_path(tmp_path / "checkpoints/step-000002")).step == 2
 
 
 def test_the_clock_calls_for_checkpoints_and_each_holds_its_own_step(corpus, unbroken, tmp_path):

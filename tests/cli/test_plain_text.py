@@ -8,7 +8,7 @@ import pytest
 
 import raymega
 from raymega.config.load import dump_config
-from raymega.search import results
+from raymega.sweeps import results
 from raymega.tracking.console import ConsoleReporter
 from tests.commands import raymega_command
 from tests.ranks import train_on_ranks

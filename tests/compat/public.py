@@ -6,16 +6,16 @@ import json
 from pathlib import Path
 
 import typer
+from raymega.exporter.folder import Exported
+from raymega.search.ledger import Trial
+from raymega.search.results import SweepResult
 
 import raymega
 from raymega import toolkit
 from raymega.cli.main import app
 from raymega.config import schema
 from raymega.config.decode import describe, encode, hints, settings
-from raymega.exporter.folder import Exported
 from raymega.planner.plan import Plan
-from raymega.search.ledger import Trial
-from raymega.search.results import SweepResult
 
 PINNED = Path(__file__).with_name("public.json")
 

@@ -5,9 +5,9 @@ import shutil
 from pathlib import Path
 
 import pytest
+from raymega.search.ledger import Ledger
 
 import raymega
-from raymega.search.ledger import Ledger
 from raymega.storage import place
 from tests.compat.public import PINNED, facts
 from tests.ranks import on_ranks, train_on_ranks

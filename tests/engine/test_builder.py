@@ -15,18 +15,18 @@ import numpy as np
 import psutil
 import pytest
 
-from raymega.data.batch import Share
+from raymega.data.batch import BatchSplitter
 from raymega.data.sample import Sample
-from raymega.engine.builder import BatchBuilder, building
+from raymega.engine.batch_builder import BatchBuilder, building
 from raymega.engine.feed import BatchRequest, build_batches
-from raymega.engine.progress import Progress
 from raymega.errors import DataError
+from raymega.job.progress import Progress
 from tests.processes import Watched, user_environment, wait_until
 from tests.tiny import column, events, tiny_job
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")  # pytest's process has threads
 
-REQUEST = BatchRequest("train", Progress(), Share(0, 1, 8), range(8))
+REQUEST = BatchRequest("train", Progress(), BatchSplitter(0, 1, 8), range(8))
 
 
 @dataclass
@@ -44,7 +44,7 @@ def job_that_calls(corpus, function):
 
 
 def test_two_threads_each_get_the_batches_that_the_rank_would_build(corpus):
-    job, share = tiny_job(corpus), Share(1, 3, 2)
+    job, share = tiny_job(corpus), BatchSplitter(1, 3, 2)
     requests = [
         BatchRequest(split, Progress(), share, range(n, n + 8)) for n in range(9) for split in ("train", "valid")
     ]

@@ -4,7 +4,7 @@ import pytest
 
 from raymega.checkpoint.manifest import verify
 from raymega.errors import Diverged, TrainingError
-from raymega.storage import place
+from raymega.storage.paths import storage_path
 from tests.faulty import Faulty
 from tests.ranks import train_on_ranks
 from tests.tiny import column, events, tiny_config
@@ -37,7 +37,10 @@ def test_a_lasting_nan_rolls_back_twice_then_fails_and_no_checkpoint_holds_it(tr
         train("run", Faulty("nan", range(7, 99)), train__guard=guard, run__checkpoint_every=2, run__keep_last=None)
     assert [event["step"] for event in events(tmp_path / "run", "start")] == [0, 4, 6]
     assert not events(tmp_path / "run", "save_failed")  # which is what a tensor that is not finite would cause
-    assert max(verify(place(folder)).progress["updates"] for folder in (tmp_path / "run/checkpoints").iterdir()) == 4
+    assert (
+        max(verify(storage_path(folder)).progress["updates"] for folder in (tmp_path / "run/checkpoints").iterdir())
+        == 4
+    )
 
 
 def test_weights_that_are_not_finite_are_never_committed(train, tmp_path):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from raymega.data.batch import Share
+from raymega.data.batch import BatchSplitter
 from tests.faulty import LopsidedBert
 from tests.gradients import assert_same_step, gradients
 from tests.interpreter import interpreted
@@ -66,7 +66,7 @@ def test_more_replicas_than_samples_leaves_some_idle_and_says_so(corpus, tmp_pat
 @pytest.mark.parametrize(("batch", "micro_batch", "replicas"), [*((8, 4, n) for n in (1, 2, 3, 5, 11)), (2080, 10, 96)])
 def test_the_global_batch_is_exact_for_any_number_of_replicas(batch, micro_batch, replicas):
     samples = range(10**12, 10**12 + batch)
-    cuts = [Share(replica, replicas, micro_batch).cut(samples) for replica in range(replicas)]
+    cuts = [BatchSplitter(replica, replicas, micro_batch).cut(samples) for replica in range(replicas)]
     assert [index for parts in cuts for part in parts for index in part] == list(samples)
     assert len({len(parts) for parts in cuts}) == 1
     assert max(len(part) for parts in cuts for part in parts) <= micro_batch

@@ -8,8 +8,8 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 
 from raymega.config.architecture import Architecture
-from raymega.config.stages import cut_stages
 from raymega.engine.engine import Engine
+from raymega.model.stages import cut_stages
 from tests.gradients import assert_same_step, gradients
 from tests.ranks import mesh_for, on_ranks, train_on_ranks
 from tests.tiny import column, tiny_config, tiny_job
@@ -73,7 +73,7 @@ def units_left_unfinished(job):
     engine, original = Engine(job, mesh_for(job)), FSDPParamGroup.finalize_backward
     engine.initialise()
     with patch.object(FSDPParamGroup, "finalize_backward", autospec=True, side_effect=original) as finalize:
-        engine.backward(engine.share.load(job.data.train, range(8)))
+        engine.forward_backward(engine.splitter.load(job.data.train, range(8)))
     finished = {call.args[0].modules[0] for call in finalize.call_args_list}
     units = [module for module in engine.model.modules() if isinstance(module, FSDPModule)]
     assert units
@@ -83,7 +83,7 @@ def units_left_unfinished(job):
 def test_a_replicated_stage_that_holds_only_the_head_finishes_its_backward(corpus):
     settings = {"model__vocab_size": 4096, "layout": {"pipeline": 2, "micro_batch": 2}}
     job = tiny_job(corpus, "gpt", train__precision="bf16", **settings)
-    assert len(cut_stages(job.config, job.model)[-1]) == 1
+    assert len(cut_stages(job.config, job.arch)[-1]) == 1
     assert on_ranks(4, units_left_unfinished, job) == [[]] * 4
     assert_same_step(gradients(tiny_job(corpus, "gpt", model__vocab_size=4096)), gradients(job, 4), 3e-2)
 
@@ -92,7 +92,7 @@ def embeddings_after(job, steps):
     engine = Engine(job, mesh_for(job))
     engine.initialise()
     for step in range(steps):
-        measured = engine.backward(engine.share.load(job.data.train, range(8 * step, 8 * step + 8)))
+        measured = engine.forward_backward(engine.splitter.load(job.data.train, range(8 * step, 8 * step + 8)))
         engine.update(1e-2, step + 1, measured.grad_norm)
     return next(shard.weight for shard in engine.shards if shard.name == "embeddings.words.weight")
 

@@ -9,8 +9,8 @@ from raymega.engine import engine
 from raymega.engine.engine import Engine
 from raymega.engine.feed import build_batches, local_feed
 from raymega.engine.loop import Loop
-from raymega.engine.messages import Loaded, Metrics, Start, Tick
-from raymega.engine.progress import Progress
+from raymega.job.messages import Heartbeat, Loaded, Metrics, Start
+from raymega.job.progress import Progress
 from raymega.parallel.mesh import Mesh
 from tests.ranks import train_on_ranks
 from tests.tiny import tiny_config, tiny_job
@@ -29,10 +29,10 @@ def test_every_tensor_micro_batch_and_stretch_of_samples_is_a_sign_of_progress(c
     link = SimpleNamespace(send=lambda message: sent.append(type(message)), pause_requested=lambda: False)
     loop = Loop(job, Start("0" * 8, Progress()), Mesh(), link, partial(build_batches, job))
     loop.run(local_feed)
-    assert sent[: sent.index(Loaded)].count(Tick) == len(loop.engine.shards)
+    assert sent[: sent.index(Loaded)].count(Heartbeat) == len(loop.engine.shards)
     assert [size for size, _ in built] == [1000] * 3
     assert all(earlier < later for (_, earlier), (_, later) in pairwise(built))
-    assert sent[built[-1][1] : sent.index(Metrics)].count(Tick) == 12
+    assert sent[built[-1][1] : sent.index(Metrics)].count(Heartbeat) == 12
 
 
 def test_weights_that_will_be_loaded_are_not_drawn(corpus, tmp_path, monkeypatch):

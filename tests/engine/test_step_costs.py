@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from raymega.engine.engine import Engine
-from raymega.engine.kernels import choose_kernels
+from raymega.job.kernels import choose_kernels
 from raymega.parallel.mesh import Mesh
 from raymega.planner.calls import Recorder
 from tests.interpreter import interpreted
@@ -19,9 +19,9 @@ from tests.tiny import tiny_job
 
 def warm_step(engine):
     engine.initialise()
-    batches = engine.share.load(engine.job.data.train, range(8))
-    engine.backward(batches)
-    return lambda: engine.update(1e-3, 1, engine.backward(batches).grad_norm)
+    batches = engine.splitter.load(engine.job.data.train, range(8))
+    engine.forward_backward(batches)
+    return lambda: engine.update(1e-3, 1, engine.forward_backward(batches).grad_norm)
 
 
 def calls_in_a_step(job):

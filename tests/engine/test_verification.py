@@ -9,8 +9,8 @@ import torch
 
 import raymega
 from raymega.engine import verification
-from raymega.engine.kernels import choose_kernels, without
 from raymega.errors import ConfigError
+from raymega.job.kernels import choose_kernels, without
 from raymega.model.kernels import triton_attention
 from raymega.parallel.mesh import Mesh
 from tests.interpreter import interpreted

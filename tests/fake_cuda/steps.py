@@ -47,8 +47,8 @@ def play(corpus, settings, world_size=1, rank=0, planted=False):
             mesh = Mesh.build(CUDA, job.config.layout)
         stack.enter_context(fake_cuda.tensors())
         engine = Engine(job, mesh)
-        batches = engine.share.load(job.data.train, range(job.config.train.global_batch))
-        engine.update(job.config.optim.lr, 1, engine.backward(batches).grad_norm)
+        batches = engine.splitter.load(job.data.train, range(job.config.train.global_batch))
+        engine.update(job.config.optim.lr, 1, engine.forward_backward(batches).grad_norm)
         assert {shard.grad.device for shard in engine.shards} == {CUDA}
         engine.evaluate(batches[:1])
 

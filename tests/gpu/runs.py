@@ -11,11 +11,11 @@ from torch._dynamo.utils import counters
 
 import raymega
 from raymega.checkpoint.manifest import read_manifest
-from raymega.checkpoint.tensors import read_pieces
+from raymega.checkpoint.tensors import read_slices
 from raymega.engine.engine import Engine
-from raymega.engine.job import plan_job
+from raymega.job.job import plan_job
 from raymega.parallel.mesh import Mesh
-from raymega.storage import place
+from raymega.storage.paths import storage_path
 from tests.tiny import column, events, lines
 
 
@@ -85,6 +85,6 @@ def _train(config):
 def _moments(config, checkpoint):
     on_one_cpu = {"layout.tensor": 1, "layout.pipeline": 1, "layout.compile": False, "cluster.device": "cpu"}
     state = Engine(plan_job(raymega.load_config(config, on_one_cpu)), Mesh()).state()
-    folder = place(checkpoint)
-    read_pieces(folder, read_manifest(folder), state, lambda: None)
+    folder = storage_path(checkpoint)
+    read_slices(folder, read_manifest(folder), state, lambda: None)
     return {name: piece.data for name, piece in state.items() if name.startswith("exp_avg/")}

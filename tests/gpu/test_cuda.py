@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from raymega.engine.engine import Engine
-from raymega.engine.kernels import choose_kernels
 from raymega.engine.process import tune_process
+from raymega.job.kernels import choose_kernels
 from raymega.parallel.mesh import Mesh
 from tests.gradients import assert_same_step, gradients, one_step
 from tests.tiny import tiny_job
@@ -30,12 +30,12 @@ def test_a_step_waits_for_the_device_once(corpus, cuda):
     tune_process(job, cuda)
     engine = Engine(job, Mesh(cuda))
     engine.initialise()
-    batches = engine.share.load(job.data.train, range(8))
-    engine.backward(batches)
+    batches = engine.splitter.load(job.data.train, range(8))
+    engine.forward_backward(batches)
     torch.cuda.set_sync_debug_mode("warn")
     try:
         with pytest.warns(UserWarning, match="synchronizing") as waits:
-            engine.update(1e-3, 1, engine.backward(batches).grad_norm)
+            engine.update(1e-3, 1, engine.forward_backward(batches).grad_norm)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert sum("synchronizing" in str(wait.message) for wait in waits) == 1

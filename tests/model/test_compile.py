@@ -9,7 +9,7 @@ from torch._dynamo import lookup_backend
 from torch._dynamo.utils import counters
 
 from raymega.engine.engine import Engine
-from raymega.engine.kernels import choose_kernels
+from raymega.job.kernels import choose_kernels
 from raymega.parallel.mesh import Mesh
 from tests.gradients import assert_same_step, gradients
 from tests.interpreter import interpreted
@@ -43,8 +43,8 @@ def test_the_gpu_kernels_compile_whole_and_not_again_for_each_layer_or_length(co
     engine, lengths = Engine(job, Mesh(), kernels), set()
     engine.initialise()
     for step in range(6):
-        (batch,) = engine.share.load(job.data.train, range(8 * step, 8 * step + 2 + step))
-        engine.backward([batch])
+        (batch,) = engine.splitter.load(job.data.train, range(8 * step, 8 * step + 2 + step))
+        engine.forward_backward([batch])
         lengths.add(batch.num_tokens)
     assert len(lengths) == 6
     assert not counters["graph_break"]

@@ -45,11 +45,11 @@ def t5_name(name, gated):
 def test_loss_and_gradients_match_t5(corpus, kernel, activation):
     settings = {"model__attention_kernel": kernel, "model__activation": activation, "model__num_decoder_layers": 3}
     job = tiny_job(corpus, "ul2", model__style="t5", train__precision="fp32", **settings, **NO_DROPOUT)
-    engine, shape = Engine(job, Mesh()), {"d_model": 32, "d_kv": 8, "num_heads": 4, "d_ff": job.model.ffn_size}
-    shape |= {"feed_forward_proj": "gated-silu" if job.model.gated else "relu", "vocab_size": job.model.vocab_size}
+    engine, shape = Engine(job, Mesh()), {"d_model": 32, "d_kv": 8, "num_heads": 4, "d_ff": job.arch.ffn_size}
+    shape |= {"feed_forward_proj": "gated-silu" if job.arch.gated else "relu", "vocab_size": job.arch.vocab_size}
     theirs = hf.T5ForConditionalGeneration(hf.T5Config(num_layers=2, num_decoder_layers=3, **shape)).eval()
     generator, weights = torch.Generator().manual_seed(0), dict(theirs.named_parameters())
-    pairs = [(shard, weights[t5_name(shard.name, job.model.gated)]) for shard in engine.shards]
+    pairs = [(shard, weights[t5_name(shard.name, job.arch.gated)]) for shard in engine.shards]
     assert len(pairs) == len(weights)
     for shard, weight in pairs:
         weight.data.copy_(shard.piece(shard.weight).data.normal_(shard.spec.mean, 0.15, generator=generator))
@@ -65,7 +65,7 @@ def test_loss_and_gradients_match_t5(corpus, kernel, activation):
     )
     denoisers = padded((s.fields["denoiser"] for s in samples), -1)
     each[denoisers >= 0].mean().backward()
-    measured = engine.backward(engine.share.load(job.data.train, range(8)))
+    measured = engine.forward_backward(engine.splitter.load(job.data.train, range(8)))
 
     assert measured.loss == pytest.approx(each[denoisers >= 0].mean().item(), abs=1e-5)
     parts = {f"lm/{name}": each[denoisers == n].mean().item() for n, name in enumerate("rsx") if (denoisers == n).any()}

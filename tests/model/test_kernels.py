@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from raymega.engine.kernels import choose_kernels
+from raymega.job.kernels import choose_kernels
 from raymega.keys import Draws
 from raymega.model.dropout import draw_keep, dropout
 from raymega.model.inputs import DropoutPlan, to_rows

@@ -115,7 +115,7 @@ def test_loss_and_gradients_match(corpus, style, kernel):
     job = tiny_job(
         corpus, "bert" if "bert" in style else "gpt", model__style=style, train__precision="fp32", **settings
     )
-    engine, theirs = Engine(job, Mesh()), reference(style, job.model).eval()
+    engine, theirs = Engine(job, Mesh()), reference(style, job.arch).eval()
     generator, weights = torch.Generator().manual_seed(0), dict(theirs.named_parameters(remove_duplicate=False))
     with torch.no_grad():
         for shard in engine.shards:  # large weights, and no zero bias or unit gain, so that every term matters
@@ -123,7 +123,7 @@ def test_loss_and_gradients_match(corpus, style, kernel):
             counterpart(style, shard.name, weights).copy_(ours)
     assert engine.num_parameters == sum(parameter.numel() for parameter in theirs.parameters())
 
-    measured = engine.backward(engine.share.load(job.data.train, range(8)))
+    measured = engine.forward_backward(engine.splitter.load(job.data.train, range(8)))
     loss = reference_loss(theirs, job.data.train.samples(range(8)))
     loss.backward()
 

@@ -7,7 +7,7 @@ from raymega.config.schema import OptimConfig
 from raymega.optim.layerwise import OPTIMIZERS
 from raymega.optim.schedule import learning_rate
 from raymega.parallel.mesh import Group
-from raymega.parallel.sharding import Shard
+from raymega.parallel.sharding import ParamShard
 from raymega.parallel.spec import ParamSpec
 from tests.ranks import train_on_ranks
 from tests.shared import golden
@@ -19,7 +19,7 @@ def trajectory(data, config, clip=False):
     for name, values in data["initial"].items():
         param = torch.nn.Parameter(torch.tensor(values, dtype=torch.float64))
         spec = ParamSpec((1, 1) if data["weight_decay"][name] else (1,))
-        shards.append(Shard(name, spec, param, param.detach(), (0,), True))
+        shards.append(ParamShard(name, spec, param, param.detach(), (0,), True))
     optimizer = OPTIMIZERS[config.kind](shards, config, Group())
     for update, (lr, grads) in enumerate(zip(data["lr_per_step"], data["gradients_per_step"], strict=True), 1):
         for shard in shards:

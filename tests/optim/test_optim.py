@@ -60,7 +60,9 @@ def test_updates_equal_torch_adamw_after_clipping(corpus):
     groups = [{"params": plain, "weight_decay": 0}, {"params": decayed, "weight_decay": 0.1}]
     optimizer = torch.optim.AdamW(groups, lr=0.01, betas=(0.8, 0.95), foreach=False)
     for step in range(3):
-        measured = engine.backward(engine.share.load(job.data.train, range(8 * step, 8 * step + 8)), scale=4.0)
+        measured = engine.forward_backward(
+            engine.splitter.load(job.data.train, range(8 * step, 8 * step + 8)), scale=4.0
+        )
         for shard in engine.shards:
             twins[shard.name].grad = shard.grad / 4
         assert torch.nn.utils.clip_grad_norm_(twins.values(), 0.5) > 0.5

@@ -9,8 +9,8 @@ import threading
 from types import SimpleNamespace
 from unittest import mock
 
-from raymega import patience, storage
 from raymega.ownership import conditional, owner
+from raymega.storage import paths, retry
 from raymega.tracking import journal
 
 current = threading.local()  # `driver`, in a driver's thread
@@ -67,8 +67,8 @@ def _without_clocks():
     with (
         mock.patch.multiple(owner, RENEW_SECONDS=never, EXPIRY_SECONDS=0, SETTLE_SECONDS=0),
         mock.patch.object(journal, "UPLOAD_SECONDS", never),
-        mock.patch.object(patience, "time", SimpleNamespace(monotonic=monotonic, sleep=sleep)),
-        mock.patch.object(patience, "logging"),
+        mock.patch.object(retry, "time", SimpleNamespace(monotonic=monotonic, sleep=sleep)),
+        mock.patch.object(retry, "logging"),
     ):
         yield
 
@@ -104,7 +104,7 @@ def on_a_disk():
 @contextlib.contextmanager
 def in_a_bucket():
     """A conditional change can also fail after the store has made it."""
-    real_system, real_call = storage._file_system, conditional._S3Bucket._call
+    real_system, real_call = paths._file_system, conditional._S3Bucket._call
 
     class System:
         def __init__(self, address):
@@ -123,7 +123,7 @@ def in_a_bucket():
 
     with (
         _without_clocks(),
-        mock.patch.object(storage, "_file_system", System),
+        mock.patch.object(paths, "_file_system", System),
         mock.patch.object(conditional._S3Bucket, "_call", call),
     ):
         yield

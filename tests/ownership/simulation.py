@@ -22,15 +22,15 @@ from pathlib import Path
 
 from raymega.checkpoint.manifest import Stored, StoredTensor, verify
 from raymega.checkpoint.store import Store
-from raymega.engine.messages import Ended, Loaded, Metrics, Part
-from raymega.engine.progress import Progress
 from raymega.errors import DamagedCheckpoint, LostFolder, RaymegaError
+from raymega.job.messages import Ended, Loaded, Metrics, ShardWritten
+from raymega.job.progress import Progress
 from raymega.ownership.owner import Owner
-from raymega.patience import Outage
 from raymega.run.folder import read_info
 from raymega.run.resume import find_origin
 from raymega.run.run import Run
-from raymega.storage import place
+from raymega.storage.paths import storage_path
+from raymega.storage.retry import Outage
 from raymega.tracking.journal import read_records
 from tests.ownership.interception import current, in_a_bucket, on_a_disk
 from tests.tiny import tiny_job, write_corpus
@@ -107,7 +107,7 @@ class Driver:
         step, loss = start.progress.step, 0.0
         if start.checkpoint is not None:
             try:
-                (loss,) = verify(place(start.checkpoint)).progress["recent_losses"]
+                (loss,) = verify(storage_path(start.checkpoint)).progress["recent_losses"]
             except DamagedCheckpoint as error:
                 run.ended(Ended("damaged", step, str(error)))
                 return
@@ -135,7 +135,7 @@ class Driver:
             except (OSError, LostFolder) as failure:
                 error = str(failure)
             tensors = {"w": StoredTensor([NUM_RANKS], "F64", [Stored([rank], [1], file.name, 0, 8, zlib.crc32(data))])}
-            parts.append(Part(progress, rank, NUM_RANKS, file.name, 8, tensors, 0, 0, error))
+            parts.append(ShardWritten(progress, rank, NUM_RANKS, file.name, 8, tensors, 0, 0, error))
         for part in parts:
             self.run.handle(part)
         if self.world.owner is self.owner and self.run.commits.saved_step == progress.step:
@@ -215,14 +215,14 @@ def main(kind, count, first=0):
     seeds = range(int(first), int(first) + int(count))
     with tempfile.TemporaryDirectory() as scratch:
         if kind == "disk":
-            roots = {seed: place(f"{scratch}/{seed}") for seed in seeds}
+            roots = {seed: storage_path(f"{scratch}/{seed}") for seed in seeds}
         else:
             os.environ.update(CREDENTIALS)
             server = Server()
             os.environ["AWS_ENDPOINT_URL"] = server.url
             for seed in seeds:
                 server.client.create_bucket(Bucket=f"seed-{seed}")
-            roots = {seed: place(f"s3://seed-{seed}/run") for seed in seeds}
+            roots = {seed: storage_path(f"s3://seed-{seed}/run") for seed in seeds}
         print(f"{len(roots)} sequences held: {dict(simulate(write_corpus(Path(scratch, 'corpus')), roots))}")
 
 

@@ -12,14 +12,14 @@ import pytest
 
 import raymega
 from raymega.checkpoint.store import Store
-from raymega.engine.messages import Metrics
 from raymega.errors import CheckpointError, LostFolder
-from raymega.orchestration.opening import open_run
+from raymega.job.messages import Metrics
+from raymega.launch.opening import open_run
 from raymega.ownership import owner
 from raymega.ownership.owner import Owner
 from raymega.run.folder import read_info
-from raymega.storage import place
-from raymega.tracking import pulse
+from raymega.storage.paths import storage_path
+from raymega.tracking import status_file
 from tests.driving import LOADED, line, train_to, write_part
 from tests.ranks import on_ranks, train_on_ranks
 from tests.tiny import column, tiny_config, tiny_job
@@ -30,7 +30,7 @@ def frozen(monkeypatch):
     """A driver renews nothing, as if it were frozen between the test's calls."""
     monkeypatch.setattr(owner, "RENEW_SECONDS", threading.TIMEOUT_MAX)
     monkeypatch.setattr(owner, "EXPIRY_SECONDS", 0.1)
-    monkeypatch.setattr(pulse, "BEAT_SECONDS", threading.TIMEOUT_MAX)
+    monkeypatch.setattr(status_file, "BEAT_SECONDS", threading.TIMEOUT_MAX)
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def folder(request, tmp_path):
     if request.param == "bucket":
         return request.getfixturevalue("bucket") / "run"
     request.getfixturevalue("nolock")
-    return place(tmp_path / "run")
+    return storage_path(tmp_path / "run")
 
 
 def contents(folder):
@@ -68,13 +68,13 @@ def test_a_live_driver_refuses_a_second(folder, monkeypatch):
 
 
 def _take_and_die(folder):
-    Owner(place(folder))
+    Owner(storage_path(folder))
 
 
 def test_a_dead_driver_on_this_machine_is_not_waited_for(tmp_path, monkeypatch):
     on_ranks(1, _take_and_die, tmp_path)
     monkeypatch.setattr(owner.time, "sleep", lambda seconds: pytest.fail("it waited"))
-    Owner(place(tmp_path)).release()
+    Owner(storage_path(tmp_path)).release()
 
 
 @pytest.mark.parametrize("wakes_to", ["loaded ranks", "a restart", "its own failed save", "a step and a save"])
@@ -133,11 +133,11 @@ def test_a_driver_whose_folder_has_gone_stops(corpus, tmp_path, frozen, how, reu
         if reused:
             with open_run(job, quiet=True) as second:
                 train_to(second, 1)
-        left = contents(place(tmp_path))
+        left = contents(storage_path(tmp_path))
         with pytest.raises(LostFolder):
             Store(start.claim.folder).rank_file(3, start.token, 0).write(b"a rank's")
         first.handle(Metrics(line(3)))
-    assert contents(place(tmp_path)) == left
+    assert contents(storage_path(tmp_path)) == left
     assert (tmp_path / "run").exists() == reused
 
 
@@ -147,7 +147,7 @@ def test_a_copy_is_another_run_and_a_moved_folder_the_same(corpus, tmp_path, has
         if not has_home:
             (tmp_path / name / "home.json").unlink(missing_ok=True)
         with open_run(tiny_job(corpus, run_dir=tmp_path / name), quiet=True):
-            return read_info(place(tmp_path / name)).identity
+            return read_info(storage_path(tmp_path / name)).identity
 
     original = identity_after_running("run")
     shutil.copytree(tmp_path / "run", tmp_path / "copy")
@@ -200,7 +200,7 @@ def test_a_renewal_during_a_proof_loses_nothing(bucket, server, frozen):
 def test_clearing_empty_folders_and_stray_files_stop_nobody(tmp_path):
     (tmp_path / ".owner").mkdir()
     (tmp_path / ".owner/.DS_Store").touch()
-    taken = Owner(place(tmp_path))
+    taken = Owner(storage_path(tmp_path))
     subprocess.run(["find", tmp_path, "-type", "d", "-empty", "-delete"], check=True)
     taken.claim.prove()
     taken.release()

@@ -1,11 +1,11 @@
 """A short version of the model-based test. `python -m tests.ownership.simulation` runs any number of sequences."""
 
-from raymega.storage import place
+from raymega.storage.paths import storage_path
 from tests.ownership.simulation import simulate
 
 
 def test_the_last_checkpoint_and_its_record_survive_on_a_disk(corpus, tmp_path):
-    seen = simulate(corpus, {seed: place(tmp_path / str(seed)) for seed in range(100)})
+    seen = simulate(corpus, {seed: storage_path(tmp_path / str(seed)) for seed in range(100)})
     assert all(seen[what] > 20 for what in ("commits", "takeovers", "kill", "failure", "LostFolder"))
 
 

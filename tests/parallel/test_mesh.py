@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from raymega.config.schema import LayoutConfig
-from raymega.orchestration.train import train
+from raymega.launch.train import train
 from raymega.parallel.mesh import Mesh
 from tests.ranks import on_ranks
 from tests.tiny import tiny_config

@@ -26,7 +26,7 @@ def test_the_reference_jobs_agree_at_true_size(name, size):
     job = sketch(runpy.run_path(str(EXPERIMENTS / f"{name}.py"))["CONFIG"]).job
     report = in_another_process(dry_run, job, size)  # after reserving that much address space, a fork can be refused
     assert set(report.ranks) == {0, size - 1}
-    assert report.compared >= 2 * job.model.num_layers * (size > 1)
+    assert report.compared >= 2 * job.arch.num_layers * (size > 1)
     if name == "ul2":  # 96 does not divide 2,080
         assert [played.micro_batches for played in report.ranks.values()] == [[8, 8], [8, 7]]
 
@@ -47,7 +47,7 @@ def test_every_kind_of_parallelism_at_once(corpus, kind, interleave, zero, count
 
 def test_a_rank_that_reduces_another_type_is_caught(corpus, monkeypatch):
     def update(engine, *_):
-        engine.mesh.data.sum(torch.zeros(3, dtype=torch.float16 if engine.mesh.data.rank else torch.float32))
+        engine.mesh.dp_group.sum(torch.zeros(3, dtype=torch.float16 if engine.mesh.dp_group.rank else torch.float32))
 
     monkeypatch.setattr(Engine, "update", update)
     expected = (
@@ -60,8 +60,8 @@ def test_a_rank_that_reduces_another_type_is_caught(corpus, monkeypatch):
 
 def test_a_message_that_nobody_receives_is_caught(corpus, monkeypatch):
     def update(engine, *_):
-        if engine.mesh.pipeline.rank == 0:
-            dist.send(torch.zeros(3), dst=1, group=engine.mesh.pipeline.handle)
+        if engine.mesh.pp_group.rank == 0:
+            dist.send(torch.zeros(3), dst=1, group=engine.mesh.pp_group.handle)
 
     monkeypatch.setattr(Engine, "update", update)
     with pytest.raises(TrainingError, match=r"(?s)message from rank 0 to rank 1.*rank 1: no call"):

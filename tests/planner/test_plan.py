@@ -13,12 +13,12 @@ from raymega.cli.main import app
 from raymega.config.check import check
 from raymega.config.load import load_config
 from raymega.engine.engine import Engine
-from raymega.engine.footprint import Footprint
-from raymega.engine.kernels import choose_kernels
-from raymega.engine.memory import USABLE, Split, fit_micro_batch, peak_memory
 from raymega.engine.process import choose_micro_batch
 from raymega.engine.stages import build_stages, count_parameters
 from raymega.errors import UserError
+from raymega.job.footprint import Footprint
+from raymega.job.kernels import choose_kernels
+from raymega.job.memory import USABLE, Split, fit_micro_batch, peak_memory
 from raymega.parallel.mesh import Group, Mesh
 from raymega.planner.sketch import sketch
 from tests.tiny import tiny_config, write_corpus
@@ -55,7 +55,7 @@ def test_each_stage_is_sized_as_it_is_built(kind):
     plan = raymega.plan(small(kind, "layout.tensor=2", "layout.pipeline=3", "model.hidden_size=128"))
     stages = build_stages(plan.job, Group(size=2), choose_kernels(plan.job, torch.device("cpu")))
     assert plan.parameters == count_parameters(stages)
-    sized = [stage.parameters for (stage,) in Footprint(plan.job.config, plan.job.model, gpu=False).ranks]
+    sized = [stage.parameters for (stage,) in Footprint(plan.job.config, plan.job.arch, gpu=False).ranks]
     assert sized == pytest.approx([sum(p.numel() for p in stage.parameters()) for stage in stages], rel=0.02)
 
 
@@ -65,14 +65,14 @@ def test_a_job_without_data_can_take_a_step(kind):
     job, assumptions = made.job, made.assumptions
     engine = Engine(job, Mesh())
     engine.initialise()
-    assert 0 < engine.backward(engine.share.load(job.data.train, range(3))).loss < 10
+    assert 0 < engine.forward_backward(engine.splitter.load(job.data.train, range(3))).loss < 10
     assert "Without the data" in assumptions[0]
 
 
 def test_real_data_gives_the_vocabulary_and_the_passes(tmp_path):
     corpus = write_corpus(tmp_path)
     plan = raymega.plan(tiny_config(corpus, "gpt", train__steps=None, train__epochs=3))
-    assert (plan.refusals, plan.job.model.vocab_size, plan.tokens) == ([], 331, plan.steps * 8 * 24)
+    assert (plan.refusals, plan.job.arch.vocab_size, plan.tokens) == ([], 331, plan.steps * 8 * 24)
     assert plan.corpora[0].passes == pytest.approx(3, abs=0.2)
 
 
@@ -124,7 +124,7 @@ def test_each_way_to_save_memory_does():
 
 def test_the_automatic_micro_batch_is_the_largest_that_fits():
     job = sketch(experiment("bert_large")).job
-    footprint, capacity = Footprint(job.config, job.model, gpu=True), 16 * 2**30
+    footprint, capacity = Footprint(job.config, job.arch, gpu=True), 16 * 2**30
     size = fit_micro_batch(footprint, 1, capacity)
     chosen, larger = (peak_memory(footprint, Split.of(256, 1, each)).total for each in (size, size + 1))
     assert chosen <= USABLE * capacity < larger

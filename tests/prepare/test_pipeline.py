@@ -15,7 +15,7 @@ from raymega.cli.prepare import prepare as command
 from raymega.data.indexed import Shard
 from raymega.data.tokenizer import recorded_tokenizer
 from raymega.errors import UserError
-from raymega.orchestration import prepare as on_ray
+from raymega.launch.ray import prepare as on_ray
 from raymega.prepare import pipeline
 from raymega.prepare.options import PrepareOptions
 from raymega.prepare.pipeline import map_in_process, prepare

@@ -6,9 +6,9 @@ import pytest
 
 import raymega
 from raymega.checkpoint.manifest import read_manifest
-from raymega.engine.progress import Progress
 from raymega.errors import CheckpointError
-from raymega.storage import place
+from raymega.job.progress import Progress
+from raymega.storage.paths import storage_path
 from tests.faulty import Faulty
 from tests.ranks import train_on_ranks
 from tests.tiny import column, events, tiny_config, tiny_job, write_corpus
@@ -55,7 +55,10 @@ def test_an_accepted_change_is_applied_and_recorded(config, tmp_path):
     assert column(tmp_path / "run", "samples")[3:6] == [32, 37, 42]
     (change,) = events(tmp_path / "run", "change")
     assert change["changes"] == ["optim.lr: 0.003 -> 0.0", "train.steps: 8 -> 10", "train.global_batch: 8 -> 5"]
-    old, new = read_manifest(place(tmp_path / "run/checkpoints/step-000004")), read_manifest(place(summary.checkpoint))
+    old, new = (
+        read_manifest(storage_path(tmp_path / "run/checkpoints/step-000004")),
+        read_manifest(storage_path(summary.checkpoint)),
+    )
     name = "weights/norm.weight"
     assert old.tensors[name].boxes[0].crc32 == new.tensors[name].boxes[0].crc32  # the optimizer did use the rate of 0
 
@@ -66,7 +69,7 @@ def test_a_new_blend_carries_each_source_on_with_no_repeat_or_gap(corpus, tmp_pa
 
     train_on_ranks(1, tiny_config(corpus, "gpt", tmp_path, run__stop_at_step=2, **settings([3, 1])))
     summary = train_on_ranks(1, tiny_config(corpus, "gpt", tmp_path, run__stop_at_step=4, **settings([0, 1])))
-    progress = Progress.from_json(read_manifest(place(summary.checkpoint)).progress)
+    progress = Progress.from_json(read_manifest(storage_path(summary.checkpoint)).progress)
     assert progress.blend_origin == (12, 4)
     job = tiny_job(corpus, "gpt", **settings([0, 1]))
     continued, alone = job.training_data(progress).samples(range(16, 32)), job.data.train.samples(range(4, 20))

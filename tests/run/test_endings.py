@@ -15,7 +15,7 @@ import raymega
 from raymega.config.load import dump_config
 from raymega.run import logs
 from raymega.run.logs import RankLogs
-from raymega.storage import place
+from raymega.storage.paths import storage_path
 from raymega.tasks.task import Gpt
 from tests.processes import Watched, user_environment
 from tests.tiny import column, events, tiny_config
@@ -64,7 +64,7 @@ def test_what_a_rank_prints_reaches_the_run_folder_and_rays_logs(ray_cluster, co
 
 def test_a_log_keeps_its_end_across_drivers_and_is_bounded(tmp_path):
     for text in (b"first\n", b"second\n"):
-        kept = RankLogs(place(tmp_path))
+        kept = RankLogs(storage_path(tmp_path))
         kept.add(0, text)
         kept.add(1, b"x" * logs.MAX_BYTES + text)
         kept.close()

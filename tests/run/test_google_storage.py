@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import raymega
-from raymega import storage
+from raymega.storage import paths
 from tests.processes import wait_until
 from tests.ranks import on_ranks
 from tests.tiny import tiny_config
@@ -26,17 +26,17 @@ def bucket():
     with subprocess.Popen([sys.executable, "-m", "gcp_storage_emulator", "start", *options]) as server:
         try:
             wait_until(lambda: answers(port))
-            yield storage.place(f"gs://b?scheme=http&endpoint_override=127.0.0.1:{port}")
+            yield paths.storage_path(f"gs://b?scheme=http&endpoint_override=127.0.0.1:{port}")
         finally:
             server.kill()
 
 
 def resume_and_look(config):
     # Otherwise Google's client would ask a metadata server for credentials.
-    connect = storage._file_system
-    storage._file_system = lambda address: connect(address.replace("gs://", "gs://anonymous@"))
+    connect = paths._file_system
+    paths._file_system = lambda address: connect(address.replace("gs://", "gs://anonymous@"))
     raymega.train(config, {"run.stop_at_step": 2})
-    folder = storage.place(raymega.train(config).dir)
+    folder = paths.storage_path(raymega.train(config).dir)
     with (folder / "run.json").reader() as file:
         end = file.seek(0, 2), file.read(), file.seek(-1, 1), file.read()
     return raymega.inspect(str(folder)), (folder / "events.jsonl").read(), end

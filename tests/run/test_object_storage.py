@@ -11,17 +11,17 @@ from types import SimpleNamespace
 import pytest
 
 import raymega
-from raymega import patience
 from raymega.checkpoint.store import Store
-from raymega.data.batch import Share
+from raymega.data.batch import BatchSplitter
 from raymega.data.indexed import Shard
 from raymega.data.tokenizer import load_tokenizer, recorded_tokenizer
-from raymega.engine.builder import BatchBuilder
+from raymega.engine.batch_builder import BatchBuilder
 from raymega.engine.feed import BatchRequest
-from raymega.engine.progress import Progress
 from raymega.errors import ConfigError, DataError, StorageDown
-from raymega.orchestration.train import train
-from raymega.storage import place
+from raymega.job.progress import Progress
+from raymega.launch.train import train
+from raymega.storage import retry
+from raymega.storage.paths import storage_path
 from raymega.tracking.journal import read_records
 from tests.bucket import DOWN
 from tests.ranks import in_another_process, on_ranks
@@ -84,7 +84,7 @@ def ask_from_both_sides_of_the_fork(environment, job, file):
     before = file.read()
     job = replace(job, data=replace(job.data, train=AsManyAsAFileHasBytes(job.data.train, file, id(file._system))))
     with BatchBuilder(job, pickle.dumps(job)) as builder:
-        (batch,) = builder.build(BatchRequest("train", Progress(), Share(0, 1, 8), range(8)))
+        (batch,) = builder.build(BatchRequest("train", Progress(), BatchSplitter(0, 1, 8), range(8)))
     return before, file.read(), len(batch.stream.lengths)
 
 
@@ -124,7 +124,7 @@ def test_a_restart_and_every_kind_of_save_survive_outages(corpus, bucket, server
 def test_a_server_that_is_gone_is_waited_for(bucket, server, monkeypatch):
     (bucket / "file").write(b"text")
     server.stop()
-    monkeypatch.setattr(patience, "time", SimpleNamespace(monotonic=lambda: 0, sleep=lambda _: server.start()))
+    monkeypatch.setattr(retry, "time", SimpleNamespace(monotonic=lambda: 0, sleep=lambda _: server.start()))
     assert (bucket / "file").read() == b"text"
 
 
@@ -179,7 +179,7 @@ def test_tokenizers_load_from_objects(corpus, bucket):
 
 def test_credentials_in_an_address_are_refused_unseen():
     with pytest.raises(ConfigError, match="through the environment") as refusal:
-        place("s3://name:hunter2@bucket/run")
+        storage_path("s3://name:hunter2@bucket/run")
     assert "hunter2" not in str(refusal.value)
 
 
@@ -188,6 +188,8 @@ def test_status_report_and_inspect_read_a_run_in_a_bucket(corpus, bucket, losses
     found = raymega.status(bucket_config := f"{folder}/config.yaml")
     assert raymega.load_config(bucket_config).train.steps == 8
     assert (found["state"], found["step"], found["checkpoint"]["step"]) == ("finished", 8, 8)
-    assert (bucket / "run/report.html").read() == place(raymega.report(folder, f"{bucket}/a.html")["path"]).read()
+    assert (bucket / "run/report.html").read() == storage_path(
+        raymega.report(folder, f"{bucket}/a.html")["path"]
+    ).read()
     assert raymega.inspect(folder)["damage"] is None
     assert [raymega.inspect(folder, step=step)["loss"] for step in range(1, 9)] == losses

@@ -10,13 +10,13 @@ from dataclasses import dataclass, replace
 import pytest
 
 import raymega
-from raymega import patience
 from raymega.checkpoint.manifest import Stored, StoredTensor, find_gap, read_manifest
-from raymega.engine.messages import Ended, File, Metrics
 from raymega.errors import CheckpointError, DamagedCheckpoint, StorageDown
-from raymega.orchestration.opening import open_run
+from raymega.job.messages import Ended, File, Metrics
+from raymega.launch.opening import open_run
 from raymega.run.resume import find_origin
-from raymega.storage import LocalPlace, place
+from raymega.storage import retry
+from raymega.storage.paths import LocalPath, storage_path
 from raymega.tracking import journal
 from raymega.tracking.journal import Journal, read_records
 from tests.driving import LOADED, line, train_to, write_part
@@ -69,7 +69,7 @@ def test_a_restart_reads_only_the_end_of_the_record(corpus, tmp_path, monkeypatc
         raise KeyboardInterrupt
     assert column(tmp_path, "step") == list(range(1, 20_004))
     assert events(tmp_path, "start")[1]["lost_steps"] == 1
-    _, *mirrored = read_records(place(tmp_path / "dllogger.json"), b"DLLL ")
+    _, *mirrored = read_records(storage_path(tmp_path / "dllogger.json"), b"DLLL ")
     assert [(each["step"][1], each["data"]["average_perf_per_step"]) for each in mirrored] == [
         (step, 16) for step in range(1, 20_004)
     ]
@@ -77,7 +77,7 @@ def test_a_restart_reads_only_the_end_of_the_record(corpus, tmp_path, monkeypatc
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_journal_is_a_list_whatever_the_size_of_a_block(tmp_path, monkeypatch, seed):
-    rng, file, model = random.Random(seed), place(tmp_path / "log"), []
+    rng, file, model = random.Random(seed), storage_path(tmp_path / "log"), []
     monkeypatch.setattr(journal, "_BLOCK_BYTES", rng.choice([1, 7, 64, 1000]))
     log = Journal(file)
     for _ in range(60):
@@ -110,7 +110,7 @@ def disk(monkeypatch):
         return write
 
     for name in ("writer", "append"):
-        monkeypatch.setattr(LocalPlace, name, needing_room(getattr(LocalPlace, name)))
+        monkeypatch.setattr(LocalPath, name, needing_room(getattr(LocalPath, name)))
     return state
 
 
@@ -138,13 +138,13 @@ def test_a_rollback_waits_for_room_and_then_says_what_it_lacks(corpus, tmp_path,
         with pytest.raises(StorageDown, match="no room"):
             run.ended(Ended("rollback", 5, "A spike", (3, 5)))
         monkeypatch.delenv("RAYMEGA_STORAGE_WAIT_SECONDS")
-        monkeypatch.setattr(patience.time, "sleep", lambda seconds: setattr(disk, "full", False))
+        monkeypatch.setattr(retry.time, "sleep", lambda seconds: setattr(disk, "full", False))
         run.ended(Ended("rollback", 5, "A spike", (3, 5)))
     assert json.loads((tmp_path / "run.json").read_text())["rollbacks"] == [[3, 5]]
 
 
 def rewrite_manifest(folder, change):
-    (place(folder) / "manifest.json").write(change(read_manifest(place(folder))).to_bytes())
+    (storage_path(folder) / "manifest.json").write(change(read_manifest(storage_path(folder))).to_bytes())
 
 
 def test_a_checkpoint_from_before_a_model_key_existed_resumes(corpus, tmp_path):
@@ -169,7 +169,7 @@ def test_boxes_that_cover_half_a_tensor_are_refused_at_commit_and_at_load(corpus
     folder = tmp_path / "checkpoints/step-000001"
     rewrite_manifest(folder, lambda old: replace(old, tensors={"w": replace(old.tensors["w"], shape=[2])}))
     with pytest.raises(DamagedCheckpoint, match="incomplete"):
-        read_manifest(place(folder))
+        read_manifest(storage_path(folder))
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 
 from raymega.checkpoint.manifest import read_manifest
 from raymega.errors import CheckpointError
-from raymega.storage import place
+from raymega.storage.paths import storage_path
 from tests.ranks import train_on_ranks
 from tests.tiny import column, lines, tiny_config, tiny_job
 
@@ -20,7 +20,7 @@ def learned(run):
 
 
 def state(checkpoint):
-    manifest = read_manifest(place(checkpoint))
+    manifest = read_manifest(storage_path(checkpoint))
     return manifest.progress, {name: [box.crc32 for box in tensor.boxes] for name, tensor in manifest.tensors.items()}
 
 

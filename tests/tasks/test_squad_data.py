@@ -10,10 +10,10 @@ import sentencepiece
 
 from raymega.data.sample import Scorable
 from raymega.data.tokenizer import train_tokenizer
-from raymega.engine.job import plan_job
 from raymega.errors import UserError
+from raymega.job.job import plan_job
 from raymega.prepare.demo_questions import write_demo_questions
-from raymega.storage import place
+from raymega.storage.paths import storage_path
 from raymega.tasks.squad import reader
 from raymega.tasks.squad.metrics import grade, normalise
 from raymega.tasks.squad.reader import locate, read_squad
@@ -242,5 +242,5 @@ def test_files_are_read_from_object_storage(tmp_path, monkeypatch):
 
 
 def test_the_demo_questions_are_sound(tmp_path):
-    articles = read_squad(write_demo_questions(place(tmp_path))).articles
+    articles = read_squad(write_demo_questions(storage_path(tmp_path))).articles
     assert {q.status for article in articles for paragraph in article for q in paragraph.questions} == {"exact"}

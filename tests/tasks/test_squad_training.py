@@ -12,7 +12,7 @@ import transformers as hf
 
 from raymega.cli import script
 from raymega.engine.engine import Engine
-from raymega.engine.job import plan_job
+from raymega.job.job import plan_job
 from raymega.parallel.mesh import Mesh
 from tests.gradients import assert_same_step, gradients
 from tests.model.test_transformers import NAMES
@@ -32,7 +32,7 @@ def their_name(name):
 def test_loss_and_gradients_match_transformers(tmp_path):
     job = plan_job(squad_config(tmp_path, made_up(tmp_path / "q.json"), model__dropout=0, model__attention_dropout=0))
     shape = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 128}
-    config = hf.BertConfig(vocab_size=job.model.vocab_size, max_position_embeddings=24, **shape)
+    config = hf.BertConfig(vocab_size=job.arch.vocab_size, max_position_embeddings=24, **shape)
     engine, theirs = Engine(job, Mesh()), hf.BertForQuestionAnswering(config).double().eval()
     generator, weights = torch.Generator().manual_seed(0), dict(theirs.named_parameters())
     assert {their_name(shard.name) for shard in engine.shards} == set(weights)
@@ -43,7 +43,7 @@ def test_loss_and_gradients_match_transformers(tmp_path):
     samples = job.data.train.samples(range(8))
     assert len({len(sample.ids) for sample in samples}) > 1
 
-    measured = engine.backward(engine.share.load(job.data.train, range(8)))
+    measured = engine.forward_backward(engine.splitter.load(job.data.train, range(8)))
     losses = []
     for sample in samples:  # one at a time, since transformers' softmax would take in the padding
         ids, types = (torch.as_tensor(values).long()[None] for values in (sample.ids, sample.types))

@@ -16,8 +16,8 @@ from raymega.data.tokenizer import build
 from raymega.data.tokenizer.backends import FastTokenizer, SentencePieceTokenizer
 from raymega.data.tokenizer.base import USUAL_NAMES, Tokenizer
 from raymega.errors import DataError
-from raymega.storage import object_place
-from raymega.text import read_bytes, read_text
+from raymega.storage.paths import object_path
+from raymega.storage.text import read_bytes, read_text
 
 MAX_FILE_BYTES = 2**28
 MAX_VOCAB_SIZE = 2**24
@@ -49,7 +49,7 @@ def load_tokenizer(
 @contextlib.contextmanager
 def _on_disk(spec: str | os.PathLike[str]) -> Iterator[str | os.PathLike[str]]:
     """Cache a file or folder that is in object storage, with whatever is read beside it."""
-    if not (remote := object_place(spec)):
+    if not (remote := object_path(spec)):
         yield spec
         return
     is_file = bool(remote.key and Snapshot.take(remote.parent, [remote.name]).files)

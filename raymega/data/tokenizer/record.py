@@ -10,8 +10,8 @@ from raymega.data.seal import Seal, read_sha256
 from raymega.data.tokenizer.base import Tokenizer
 from raymega.data.tokenizer.load import load_tokenizer
 from raymega.errors import DataError
-from raymega.storage import LocalPlace, object_place
-from raymega.versioned import read_versioned, write_versioned
+from raymega.storage.paths import LocalPath, object_path
+from raymega.storage.versioned import read_versioned, write_versioned
 
 VERSION = 1
 
@@ -43,7 +43,7 @@ def record_tokenizer(prefix: str, tokenizer: Tokenizer) -> None:
         suffix: asdict(replace(watch.seal, sha256=read_sha256(watch.path))) for suffix, watch in shard.watches.items()
     }
     write_versioned(
-        LocalPlace(path), VERSION, {"shard": shard.fingerprint(), "tokenizer": tokenizer.fingerprint, "files": files}
+        LocalPath(path), VERSION, {"shard": shard.fingerprint(), "tokenizer": tokenizer.fingerprint, "files": files}
     )
 
 
@@ -75,7 +75,7 @@ def checked_record(shard: Shard, thorough: bool = True) -> ShardRecord | None:
 
 
 def _find_record(prefix: str) -> ShardRecord | None:
-    if not (remote := object_place(prefix)):
+    if not (remote := object_path(prefix)):
         path = record_path(prefix)
         return _read_record(path, str(path.parent)) if path.is_file() else None
     record = record_path(remote.name)
@@ -91,7 +91,7 @@ def _read_record(path: Path, folder: str) -> ShardRecord:
         files = {suffix: Seal(**data["files"][suffix]) for suffix in (".bin", ".idx")} if "files" in data else {}
         return ShardRecord(folder, data["shard"], data["tokenizer"], files)
 
-    return read_versioned(LocalPlace(path), VERSION, build, _remedy(folder))
+    return read_versioned(LocalPath(path), VERSION, build, _remedy(folder))
 
 
 def _remedy(folder: str) -> str:

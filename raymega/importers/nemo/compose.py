@@ -10,7 +10,7 @@ from raymega.config.load import MAX_BYTES, MAX_VALUES, parse_yaml
 from raymega.errors import UserError
 from raymega.importers.draft import Draft
 from raymega.importers.sheet import Cell
-from raymega.text import read_text
+from raymega.storage.text import read_text
 
 MAX_INCLUDES = 32
 _PACKAGE = re.compile(r"^#\s*@package\s+(\S+)", re.MULTILINE)

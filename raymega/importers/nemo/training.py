@@ -4,9 +4,9 @@ import math
 import re
 from typing import Any
 
-from raymega.config.check import divisors
 from raymega.importers.draft import Draft
 from raymega.importers.sheet import Sheet, count, list_of, number, switch, unfilled, whole
+from raymega.integers import divisors
 
 _OPTIM, _SCHED = "model.optim.", "model.optim.sched."
 _CHECKPOINTS = "exp_manager.checkpoint_callback_params."

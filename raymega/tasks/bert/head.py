@@ -10,7 +10,7 @@ from raymega.config.architecture import Architecture
 from raymega.model.block import ACTIVATIONS
 from raymega.model.inputs import Inputs
 from raymega.model.kernels.choice import Kernels
-from raymega.model.layers import Linear, Norm, Vocabulary
+from raymega.model.layers import Linear, Norm, VocabParallelEmbedding
 from raymega.model.loss import token_losses
 from raymega.model.sizes import VOCAB_MULTIPLE
 from raymega.model.transformer import Head, Scores
@@ -27,7 +27,7 @@ class BertHead(Head):
         self.gelu = ACTIVATIONS["gelu_tanh" if model.activation == "gelu_tanh" else "gelu"]
         self.norm = Norm(model, tensor)
         self.tied = model.tied_head
-        self.words = None if model.tied_head else Vocabulary(model, tensor)
+        self.words = None if model.tied_head else VocabParallelEmbedding(model, tensor)
         self.bias = self.declare("bias", ParamSpec((model.vocab_size,), 0, VOCAB_MULTIPLE))
         self.pooler = Linear(hidden, hidden, tensor, std=std) if pairs else None
         self.sentence = Linear(hidden, 2, tensor, std=std) if pairs else None
@@ -36,7 +36,9 @@ class BertHead(Head):
         """Return what the output matrix multiplies."""
         return self.norm(self.gelu(self.dense(x)))
 
-    def forward(self, x: Tensor, words: Vocabulary, inputs: Inputs, weights: Mapping[str, Tensor]) -> Scores:
+    def forward(
+        self, x: Tensor, words: VocabParallelEmbedding, inputs: Inputs, weights: Mapping[str, Tensor]
+    ) -> Scores:
         features, labels = self.features(x), inputs.fields["labels"]
         objective, losses = token_losses(features, labels, self.words or words, self.bias, weights["lm"], self.kernels)
         if self.pooler is None or self.sentence is None:

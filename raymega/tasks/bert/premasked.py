@@ -12,7 +12,7 @@ from raymega.data.sample import Datasets, Split
 from raymega.data.stream import Stream
 from raymega.errors import ConfigError, DataError
 from raymega.keys import derive
-from raymega.storage import place
+from raymega.storage.paths import storage_path
 
 Files = list[PremaskedFile]
 
@@ -65,7 +65,7 @@ def load(config: Config) -> Datasets:
 
 def _open(path: str) -> tuple[Files, Files]:
     """Return the training and the test shards of a folder or a file, without the empty ones."""
-    where = place(path)
+    where = storage_path(path)
     entry = where.stat()
     if entry is None or entry.size is not None:
         paths = {where.name: path}

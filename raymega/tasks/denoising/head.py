@@ -5,14 +5,16 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from raymega.model.inputs import Inputs
-from raymega.model.layers import Vocabulary
+from raymega.model.layers import VocabParallelEmbedding
 from raymega.model.loss import token_losses
 from raymega.model.transformer import Scores
 from raymega.tasks.gpt.head import GptHead
 
 
 class DenoisingHead(GptHead):
-    def forward(self, x: Tensor, words: Vocabulary, inputs: Inputs, weights: Mapping[str, Tensor]) -> Scores:
+    def forward(
+        self, x: Tensor, words: VocabParallelEmbedding, inputs: Inputs, weights: Mapping[str, Tensor]
+    ) -> Scores:
         labels = inputs.fields["labels"]
         objective, losses = token_losses(x, labels, self.words or words, None, weights["lm"], self.kernels)
         sums = {"lm": losses.sum()}

@@ -10,7 +10,7 @@ from torch import Tensor
 from raymega.config.architecture import Architecture
 from raymega.model.inputs import Inputs
 from raymega.model.kernels.choice import Kernels
-from raymega.model.layers import Linear, Vocabulary
+from raymega.model.layers import Linear, VocabParallelEmbedding
 from raymega.model.transformer import Head, Scores
 from raymega.parallel.mesh import Group
 from raymega.tasks.squad.windows import NO_LABEL
@@ -21,7 +21,9 @@ class SquadHead(Head):
         super().__init__(model, tensor, kernels)
         self.span = Linear(model.hidden_size, 2, tensor, std=model.init_std)
 
-    def forward(self, x: Tensor, words: Vocabulary, inputs: Inputs, weights: Mapping[str, Tensor]) -> Scores:
+    def forward(
+        self, x: Tensor, words: VocabParallelEmbedding, inputs: Inputs, weights: Mapping[str, Tensor]
+    ) -> Scores:
         logits = self.span(x).to(torch.promote_types(x.dtype, torch.float32))
         samples = list(pairwise(inputs.outputs.offsets))
         # One row for each sample, so that its softmax covers its own tokens and nothing else.

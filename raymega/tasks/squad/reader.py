@@ -10,8 +10,8 @@ from typing import Any, Literal, NamedTuple
 from raymega.data.cache import Snapshot
 from raymega.display import format_bytes
 from raymega.errors import DataError, UserError
-from raymega.storage import object_place
-from raymega.text import read_text
+from raymega.storage.paths import object_path
+from raymega.storage.text import read_text
 
 MAX_FILE_BYTES = 2**28
 
@@ -153,7 +153,7 @@ def _parse(path: str) -> dict[str, Any]:
 
 
 def _text(path: str) -> str:
-    if not (remote := object_place(path)):
+    if not (remote := object_path(path)):
         return read_text(path, limit=MAX_FILE_BYTES, what="SQuAD file")
     snapshot = Snapshot.take(remote.parent, [remote.name])
     if not snapshot.files:

@@ -1,0 +1,3 @@
+"""Released copies of cluster/local.py import this."""
+
+from raymega.launch.ray.local_autoscaler import autoscaling_cluster as autoscaling_cluster

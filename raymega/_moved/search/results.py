@@ -1,0 +1,3 @@
+"""The released home of what `raymega.sweep` returns."""
+
+from raymega.sweeps.results import SweepResult as SweepResult

@@ -1,0 +1,28 @@
+"""The cores and the memory that this process may use."""
+
+import contextlib
+import os
+from pathlib import Path
+
+# A container's quota and period, in cgroups 2 and 1.
+_QUOTAS = (["/sys/fs/cgroup/cpu.max"], ["/sys/fs/cgroup/cpu/cpu.cfs_quota_us", "/sys/fs/cgroup/cpu/cpu.cfs_period_us"])
+_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def available_cores() -> int:
+    """Count them under the affinity mask and the container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for files in _QUOTAS:
+        with contextlib.suppress(OSError, ValueError):  # no such file, or the quota is "max"
+            quota, period = (int(word) for file in files for word in Path(file).read_text().split())
+            cores = min(cores, max(1, quota // period)) if quota > 0 else cores
+    return cores
+
+
+def memory_per_worker(workers: int) -> int:
+    """Return a worker's bytes of this machine's memory, if workers fill its cores before they go to another."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for file in _MEMORY_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # no such file, or the limit is "max"
+            total = min(total, int(Path(file).read_text()))
+    return total // min(workers, os.cpu_count() or 1)

@@ -1,0 +1,151 @@
+"""A config made ready to run: checked, with its defaults filled in and its data opened. Imports no torch."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from raymega.config.architecture import Architecture, fill_model
+from raymega.config.batches import batch_size, samples_within, steps_within
+from raymega.config.check import check
+from raymega.config.idle import idle_settings
+from raymega.config.load import load_config
+from raymega.config.locate import among_runs, run_folder
+from raymega.config.schema import Config
+from raymega.data.sample import Dataset, Datasets
+from raymega.data.stream import Stream
+from raymega.errors import ConfigError, DataError
+from raymega.job.kernels import check_choice
+from raymega.job.progress import Progress
+from raymega.optim.schedule import learning_rate
+from raymega.storage.paths import storage_path
+from raymega.tasks.task import Task, bind_task, task_fingerprint
+from raymega.weights.load.initial import InitialWeights, plan_start
+
+DEFAULT_STEPS = 200
+
+
+@dataclass(frozen=True)
+class Replay:
+    """Steps that are trained again, after going back to before a change of the recipe."""
+
+    until: int  # the last of them
+    settings: dict[str, Any]  # what they had in place of the job's, by dotted key
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    task: Task
+    arch: Architecture
+    data: Datasets
+    steps: int
+    initial_weights: InitialWeights | None = None  # None for random ones, and for a run that is past its start
+
+    @property
+    def model(self) -> Architecture:
+        """The released name of `arch`, which a program can reach as `Plan.job.model`."""
+        return self.arch
+
+    @property
+    def last_step(self) -> int:
+        """The step after which this invocation ends."""
+        return min(self.steps, self.config.run.stop_at_step or self.steps)
+
+    @property
+    def warnings(self) -> list[str]:
+        return idle_settings(self.config, self.steps, self.data.valid is not None) if self.steps else []
+
+    def batches(self, step: int, samples: int) -> Iterator[tuple[int, range]]:
+        """Yield each step after `step`, by which `samples` were consumed, with the positions of its samples."""
+        for number in range(step + 1, self.last_step + 1):
+            yield number, range(samples, samples := samples + batch_size(self.config.train, samples))
+
+    def learning_rate(self, progress: Progress) -> float:
+        """Return the rate of the next step. During a ramp-up, a small batch advances the schedule by less."""
+        train = self.config.train
+        if train.rampup is None:
+            return learning_rate(self.config.optim, progress.step, self.steps)
+        return learning_rate(self.config.optim, progress.samples / train.global_batch, self._full_batches)
+
+    @cached_property
+    def _full_batches(self) -> float:
+        return samples_within(self.config.train, self.steps) / self.config.train.global_batch
+
+    def training_data(self, progress: Progress) -> Dataset:
+        train = self.data.train
+        return train.continuing(progress.blend_origin) if isinstance(train, Stream) else train
+
+    def during(self, replay: Replay | None) -> "Job":
+        """Return the job as it was for those steps."""
+        if replay is None:
+            return self
+        if (key := repr(replay.settings)) not in self._replays:
+            config, data = load_config(self.config, replay.settings), self.data
+            if config.data.weights != self.config.data.weights:
+                reweighted = self.task.load(config)
+                if not reweighted.fingerprint.items() <= data.fingerprint.items():
+                    raise DataError("data.paths changed after the run opened it; restore the data")
+                data = replace(data, train=reweighted.train)
+            model, steps = Architecture.of(config, data.vocab_size), _count_steps(config, data)
+            self._replays[key] = replace(self, config=config, arch=model, data=data, steps=steps)
+        return self._replays[key]
+
+    @cached_property
+    def _replays(self) -> dict[str, "Job"]:
+        return {}
+
+    def for_workers(self) -> "Job":
+        return replace(self, data=replace(self.data, tokenizer=None, watched=()))
+
+
+def plan_job(config: Config, task: Task | None = None) -> Job:
+    """Raise `UserError` for anything that can be known to be wrong before a worker starts."""
+    check(config)
+    config = _anchor_paths(config)
+    config, task = bind_task(config, task)
+    own_fields = task_fingerprint(config, task)
+    config, data, initial_weights = plan_start(config, task.load)
+    config = replace(config, model=fill_model(config))
+    train = config.train
+    if not train.steps and train.epochs is None and train.samples is None:
+        config = replace(config, train=replace(train, steps=DEFAULT_STEPS))
+    steps = _count_steps(config, data)
+    data = replace(data, fingerprint=data.fingerprint | own_fields)
+    model = Architecture.of(config, data.vocab_size)
+    check_choice(config, model)
+    return Job(config, task, model, data, steps, initial_weights)
+
+
+def _count_steps(config: Config, data: Datasets) -> int:
+    train = config.train
+    limits = [train.steps] if train.steps else []
+    if train.epochs is not None:
+        steps, taken = steps_within(train, wanted := train.epochs * data.train.size)
+        limits.append(steps + (taken < wanted))
+    if train.samples is not None:
+        limits.append(steps_within(train, train.samples)[0])
+    if 0 in limits:
+        raise ConfigError(
+            f"train.samples={train.samples} is less than one batch, so nothing would be trained; raise it"
+        )
+    return min(limits)
+
+
+def _anchor_paths(config: Config) -> Config:
+    """Workers run in other folders, and the saved config may be read from anywhere."""
+
+    def anchor(path: str | None) -> str | None:
+        return str(storage_path(path)) if path and os.path.exists(os.path.expanduser(path)) else path  # else a hub name
+
+    data, run = config.data, config.run
+    origin = run.branch_from and str(among_runs(run.branch_from))
+    data = replace(
+        data,
+        paths=tuple(str(storage_path(path)) for path in data.paths),
+        eval_paths=data.eval_paths and tuple(str(storage_path(path)) for path in data.eval_paths),
+        tokenizer=anchor(data.tokenizer),
+        merges=anchor(data.merges),
+    )
+    return replace(config, data=data, run=replace(run, dir=str(run_folder(config)), branch_from=origin))

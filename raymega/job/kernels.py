@@ -1,0 +1,105 @@
+"""Choosing kernels for a device. This imports no torch, so that the driver and the planner can follow its rules."""
+
+import importlib.util
+import os
+from dataclasses import replace
+from typing import TYPE_CHECKING, Literal
+
+from raymega.config.architecture import Architecture
+from raymega.config.schema import Config
+from raymega.errors import ConfigError
+from raymega.model.sizes import LARGEST_HEAD
+
+if TYPE_CHECKING:
+    import torch
+
+    from raymega.job.job import Job
+    from raymega.model.kernels.choice import Kernels
+
+OptionalKernel = Literal[
+    "triton", "flash", "padded", "compiled"
+]  # those that are checked at the start, and can be done without
+
+_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp64": "float64"}
+
+
+def choose_kernels(job: "Job", device: "torch.device") -> "Kernels":
+    """Return what the config asks for. `verify_kernels` then finds out whether the device can do it."""
+    import torch
+
+    from raymega.model.kernels.choice import Kernels
+
+    config, gpu = job.config, device.type == "cuda"
+    attention, precision = choose_attention(config, gpu), config.train.precision
+    return Kernels(
+        device=device,
+        dtype=getattr(torch, _DTYPES.get(precision, "float32")),
+        attention=attention,
+        flash_attention=takes_flash(config, job.arch, gpu),
+        hashed_dropout=gpu or attention == "triton",
+        compiled=gpu and precision != "fp64" if config.layout.compile == "auto" else config.layout.compile,
+        row_multiple=64 if gpu else 16,
+    )
+
+
+def choose_attention(config: Config, gpu: bool) -> Literal["blockwise", "padded", "triton"]:
+    wanted, dropout_kind = config.layout.kernels, config.model.attention_kernel
+    fast = gpu and config.train.precision != "fp64"
+    if wanted == "triton" or (wanted == "auto" and fast and dropout_kind != "fused"):
+        return "triton"
+    return "padded" if dropout_kind == "fused" or (dropout_kind == "auto" and fast) else "blockwise"
+
+
+def takes_flash(config: Config, model: Architecture, gpu: bool) -> bool:
+    """Whether torch's flash attention serves the calls that have no dropout and no bias."""
+    if not gpu or config.layout.kernels == "triton" or choose_attention(config, gpu) == "blockwise":
+        return False
+    return config.train.precision in ("fp16", "bf16") and model.head_size % 8 == 0 and model.head_size <= LARGEST_HEAD
+
+
+def without(part: OptionalKernel, kernels: "Kernels", job: "Job") -> "Kernels":
+    """Return the kernels to use when `part` does not work."""
+    if part == "compiled":
+        return replace(kernels, compiled=False)
+    if part == "flash":
+        return replace(kernels, flash_attention=False)
+    if part == "padded":
+        return replace(kernels, attention="blockwise", flash_attention=False)
+    config = replace(job.config, layout=replace(job.config.layout, kernels="torch"))
+    torchs = choose_kernels(replace(job, config=config), kernels.device)
+    flash_failed = job.config.layout.kernels != "triton" and not kernels.flash_attention
+    return replace(torchs, flash_attention=torchs.flash_attention and not flash_failed, compiled=kernels.compiled)
+
+
+def check_choice(config: Config, model: Architecture) -> None:
+    """Refuse a choice that no device could follow."""
+    if config.layout.kernels != "triton":
+        return
+    if config.model.attention_kernel == "fused":
+        raise ConfigError(
+            "model.attention_kernel=fused asks for torch's attention and layout.kernels=triton for Triton's; "
+            "set one of them to auto"
+        )
+    if model.head_size > LARGEST_HEAD:
+        raise ConfigError(
+            f"layout.kernels=triton takes heads of up to {LARGEST_HEAD}, and model.head_size is {model.head_size}; "
+            "set layout.kernels=auto"
+        )
+
+
+def interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def check_device(config: Config, gpu: bool) -> None:
+    """Refuse a choice that this kind of device cannot follow, in this process's environment."""
+    if config.layout.kernels != "triton" or gpu:
+        return
+    if not interpreting():
+        raise ConfigError(
+            "layout.kernels=triton needs a GPU, and this run is on CPUs. Set layout.kernels=auto or, to try the "
+            "kernels in Triton's slow interpreter, set TRITON_INTERPRET=1 in the environment of the driver and of "
+            "every node"
+        )
+    if importlib.util.find_spec("triton") is None:
+        raise ConfigError("layout.kernels=triton needs Triton, which torch's CPU build lacks; `pip install triton`")

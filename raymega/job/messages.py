@@ -1,0 +1,125 @@
+"""What passes between the driver, which keeps the run's record, and the ranks, which compute."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+from raymega.checkpoint.manifest import StoredTensor
+from raymega.job.job import Replay
+from raymega.job.progress import Progress
+from raymega.ownership.claim import Claim
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where a group of ranks begins."""
+
+    token: str  # names this start's files
+    progress: Progress
+    checkpoint: str | None = None  # None starts from fresh weights
+    save_first: bool = False  # a branch copies its origin, so that it no longer depends on it
+    rollbacks: tuple[tuple[int, int], ...] = ()  # first and last step of each stretch whose updates are left out
+    micro_batch: int | None = None  # in place of `auto`, after a larger one ran out of memory
+    seconds_left: float = math.inf  # until run.stop_after_minutes
+    claim: Claim | None = None  # the driver's, under which the ranks write
+    replay: Replay | None = None
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """Every rank holds its state."""
+
+    workers: int
+    micro_batch: int  # the largest that a rank will hold
+    summary: str
+    kernels: dict[str, str]
+    warnings: tuple[str, ...]  # about those; a run gives each once
+
+
+@dataclass(frozen=True)
+class Metrics:
+    record: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Event:
+    kind: str
+    message: str
+    details: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ShardWritten:
+    """One rank's share of a checkpoint is written, or has failed."""
+
+    progress: Progress
+    rank: int
+    num_ranks: int
+    file: str
+    size: int
+    tensors: dict[str, StoredTensor]
+    stall_seconds: float
+    seconds: float
+    error: str | None = None
+    diverged: bool = False  # it failed because a value is not finite
+
+
+@dataclass(frozen=True)
+class File:
+    """For the run folder."""
+
+    name: str
+    data: bytes
+    attach: bool = False  # to the MLflow run too
+
+
+@dataclass(frozen=True)
+class Output:
+    """What a rank printed."""
+
+    rank: int
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Busy:
+    """Why no step comes for now."""
+
+    activity: str
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    """A sign of progress."""
+
+
+@dataclass(frozen=True)
+class Ended:
+    """The ranks stopped, by agreement."""
+
+    reason: Literal["done", "paused", "rollback", "damaged", "replayed"]
+    step: int
+    detail: str = ""
+    leave_out: tuple[int, int] = (0, 0)  # for a rollback
+
+
+Message = Loaded | Metrics | Event | ShardWritten | File | Output | Busy | Heartbeat
+
+
+def finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None  # JSON has no NaN
+
+
+def loss_name(term: str) -> str:
+    """Return the key of a loss term in metrics.jsonl."""
+    return f"{term.replace('/', '_')}_loss"
+
+
+class Link(Protocol):
+    """A rank's line to the driver. Messages of one rank arrive in order."""
+
+    def send(self, message: Message) -> None:
+        """Callable from any thread, and never waits for the driver."""
+
+    def pause_requested(self) -> bool:
+        """Whether to save and end. Ranks may learn of it at different steps."""

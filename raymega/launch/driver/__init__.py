@@ -1,0 +1,1 @@
+"""The driver process: it finds room on the cluster, starts the workers, and answers every fault."""

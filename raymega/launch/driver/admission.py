@@ -1,0 +1,101 @@
+"""Refusing a job that would wait for ever, or lose what it makes. Imports no Ray."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from raymega.config.locate import RUNS_VARIABLE
+from raymega.errors import ConfigError
+from raymega.launch.driver.sizing import Sizing
+
+_JOB_COPIES = "/runtime_resources/working_dir_files/"  # where Ray unpacks a --working-dir
+
+
+@dataclass(frozen=True)
+class NodeType:
+    name: str
+    resources: Mapping[str, float]
+    count: int  # the most that there can be
+
+
+@dataclass(frozen=True)
+class Ceiling:
+    """The cluster at its largest."""
+
+    types: Sequence[NodeType]
+    max_nodes: int | None = None  # of all those types together
+    head: NodeType | None = None  # comes on top of `max_nodes`
+
+    @property
+    def has_gpus(self) -> bool:
+        return any(kind.resources.get("GPU") for kind in self._kinds())
+
+    def workers(self, bundle: Mapping[str, float], tensor: int) -> int:
+        """Count the workers that fit, in tensor groups that each lie on one node."""
+
+        def each(kind: NodeType) -> int:
+            return slots_in(kind.resources, bundle) // tensor * tensor
+
+        total = each(self.head) if self.head else 0
+        left = sum(kind.count for kind in self.types) if self.max_nodes is None else self.max_nodes
+        for kind in sorted(self.types, key=each, reverse=True):
+            taken = min(left, kind.count)
+            total, left = total + taken * each(kind), left - taken
+        return total
+
+    def widest(self, bundle: Mapping[str, float]) -> int:
+        return max((slots_in(kind.resources, bundle) for kind in self._kinds()), default=0)
+
+    def __str__(self) -> str:
+        nodes = ", ".join(f"{kind.count} x {kind.name} ({_amounts(kind.resources)})" for kind in self._kinds())
+        capped = self.max_nodes is not None and self.max_nodes < sum(kind.count for kind in self.types)
+        return nodes + (f"; {self.max_nodes} worker nodes in all" if capped else "")
+
+    def _kinds(self) -> list[NodeType]:
+        return [kind for kind in (self.head, *self.types) if kind and kind.count]
+
+
+def slots_in(resources: Mapping[str, float], bundle: Mapping[str, float]) -> int:
+    return int(min(resources.get(name, 0) / amount + 1e-6 for name, amount in bundle.items()))
+
+
+def refuse_oversized(sizing: Sizing, bundle: Mapping[str, float], ceiling: Ceiling, autoscaled: bool) -> None:
+    """Raise `ConfigError` unless the run's smallest size fits. Ray itself would start nodes, and wait."""
+    most, widest = ceiling.workers(bundle, sizing.tensor), ceiling.widest(bundle)
+    if most >= sizing.minimum:
+        return
+    limit = f"The autoscaler can provide {ceiling}" if autoscaled else f"There is no autoscaler, only {ceiling}"
+    if not widest:
+        problem = f"a worker needs {_amounts(bundle)}, and no node has that"
+        fix = "Change cluster.device or cluster.threads_per_worker, or add such nodes"
+    elif widest < sizing.tensor:
+        problem = (
+            f"layout.tensor={sizing.tensor} needs {sizing.tensor} workers of {_amounts(bundle)} on one node, "
+            f"and the largest holds {widest}"
+        )
+        fix = "Lower layout.tensor, or use larger nodes"
+    else:
+        groups = f" in groups of {sizing.tensor}" if sizing.tensor > 1 else ""
+        problem = f"it needs {sizing.minimum} workers of {_amounts(bundle)}, and at most {most} fit{groups}"
+        fix = "Lower cluster.workers, or " + ("raise the cluster's maximum" if autoscaled else "add nodes")
+    wait = "" if autoscaled else f". To wait for nodes, set cluster.workers=[{sizing.minimum},{sizing.maximum}]"
+    raise ConfigError(f"the run can never fit this cluster: {problem}. {limit}. {fix}{wait}")
+
+
+def refuse_vanishing(path: str, key: str) -> None:
+    """Raise `ConfigError` if an output, named by the setting `key`, lies in a Ray job's copy of its working folder."""
+    if "://" in path.removeprefix("file://"):
+        return
+    real = os.path.realpath(os.path.expanduser(path.removeprefix("file://")))
+    if _JOB_COPIES in real:
+        also = f", or set {RUNS_VARIABLE} to one" if key.endswith(".dir") else ""
+        raise ConfigError(
+            f"{key} is {real}, in the temporary copy that `ray job submit --working-dir` makes, and would vanish with "
+            f"the job. Give an absolute path in a folder that lasts and that all nodes share{also}"
+        )
+
+
+def _amounts(resources: Mapping[str, float]) -> str:
+    return (
+        " and ".join(f"{resources.get(name, 0):g} {name}" for name in ("CPU", "GPU") if resources.get(name)) or "0 CPU"
+    )

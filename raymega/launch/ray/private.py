@@ -1,0 +1,160 @@
+"""The recipe for a Ray that concerns nobody else: loopback only, no look-ups, no telemetry, nothing left behind.
+
+Ray has no switch for some of this, so a few of its private functions are replaced while the recipe is in force. A
+name that has moved raises `AttributeError` before any process starts.
+"""
+
+import os
+import secrets
+import shutil
+import signal
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from raymega.errors import Interrupted, LostFolder, UserError
+from raymega.launch.ray.janitor import janitor
+from raymega.launch.signals import JOB_ENDINGS
+
+_LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+
+PRIVACY_SETTINGS = {
+    # Despite its name, this is what keeps Ray's servers on 127.0.0.1 on Linux too.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "file:///dev/null",
+    "GLOO_SOCKET_IFNAME": _LOOPBACK_INTERFACE,
+}
+
+_RUNTIME_SETTINGS = {
+    # Workers stay in the janitor's process group.
+    "RAY_process_group_cleanup_enabled": "0",
+    # Ray lowers its workers' priority, which starves them when anything else runs on the machine.
+    "RAY_worker_niceness": "0",
+    # Only the dashboard reads these.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_event_stats": "0",
+    "RAY_task_events_report_interval_ms": "0",
+}
+
+# The dashboard head starts even with include_dashboard=False, and asks three clouds' metadata servers where it is.
+# The monitors serve the autoscaler and log forwarding. The reaper's job is the janitor's.
+_UNUSED_PROCESSES = ("start_api_server", "start_monitor", "start_log_monitor", "start_reaper_process")
+
+# Ray's socket paths add about 70 bytes to the folder's, and the system allows 103 to 107.
+_LONGEST_TEMP_ROOT = 16
+
+# Ray would start an idle Python process for each core.
+_PRESTART_FLAG = "--num_prestart_python_workers="
+_MOST_PRESTARTED = 4
+
+
+@contextmanager
+def private_ray() -> Iterator[Path]:
+    """Make private every Ray node that this process starts in the block, by `ray.init` or `ray.cluster_utils`.
+
+    Yields the nodes' temporary folder. Their processes and the folder go when the block ends or this process dies;
+    disconnect first. The nodes have no dashboard, and so no job server or state API.
+    """
+    folder = _make_folder()
+    with janitor(folder) as group, _authenticated_environment(folder), _lean_nodes(group):
+        try:
+            yield folder
+        except Exception as error:
+            if not isinstance(error, UserError | Interrupted | LostFolder):
+                _keep_logs(folder)
+            raise
+
+
+@contextmanager
+def ray_environment(settings: Mapping[str, str]) -> Iterator[None]:
+    """Set environment variables for a block, then restore them and any that Ray set meanwhile.
+
+    Others are not touched even for a moment, since another thread may be relying on them.
+    """
+    before = dict(os.environ)
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name in {*settings, "PYTHONBREAKPOINT", *(name for name in os.environ if name.startswith("RAY_"))}:
+            if name in before:
+                os.environ[name] = before[name]
+            else:
+                os.environ.pop(name, None)
+
+
+def _make_folder() -> Path:
+    root = os.path.abspath(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir())
+    usable = len(os.fsencode(root)) <= _LONGEST_TEMP_ROOT and os.access(root, os.W_OK)
+    return Path(tempfile.mkdtemp(prefix="raymega-", dir=root if usable else "/tmp"))
+
+
+@contextmanager
+def _authenticated_environment(folder: Path) -> Iterator[None]:
+    # Ray keeps some settings from its first import for good, and must not take the private ones.
+    import ray  # noqa: F401
+
+    own = {"RAY_TMPDIR": str(folder), "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    try:
+        with ray_environment(PRIVACY_SETTINGS | _RUNTIME_SETTINGS | own):
+            _reload_settings()
+            yield
+    finally:
+        _reload_settings()
+
+
+def _reload_settings() -> None:
+    """Make Ray's core read the environment again: it caches its settings and its token."""
+    from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
+
+    Config.initialize("")
+    AuthenticationTokenLoader.instance().reset_cache()
+
+
+@contextmanager
+def _lean_nodes(process_group: int) -> Iterator[None]:
+    from ray._private import node, ray_constants, services, utils
+
+    popen = services.ConsolePopen
+
+    def start_process(command: list[str], **options: Any) -> Any:
+        # The driver needs Ray in order to save, so Ray's processes inherit a deafness to what ends a job.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, JOB_ENDINGS)
+        try:
+            process = popen([_limit_prestart(word) for word in command], process_group=process_group, **options)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        process.terminate = process.kill  # type: ignore[method-assign]
+        return process
+
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+        stack.enter_context(patch.object(services, "ConsolePopen", start_process))
+        # With this, the node's agent runs as in a minimal install: no servers and no statistics.
+        stack.enter_context(patch.object(utils, "get_dashboard_dependency_error", ImportError))
+        for name in _UNUSED_PROCESSES:
+            stack.enter_context(patch.object(node.Node, name, lambda *args, **kwargs: None))
+        yield
+
+
+def _limit_prestart(word: str) -> str:
+    if not word.startswith(_PRESTART_FLAG):
+        return word
+    return f"{_PRESTART_FLAG}{min(int(word.removeprefix(_PRESTART_FLAG)), _MOST_PRESTARTED)}"
+
+
+def _keep_logs(folder: Path) -> None:
+    logs = folder / "ray" / "session_latest" / "logs"
+    if not logs.is_dir():
+        return
+    try:
+        kept = tempfile.mkdtemp(prefix="raymega-logs-")
+        shutil.copytree(logs, kept, dirs_exist_ok=True)
+    except OSError:
+        return  # A full disk must not hide the failure itself.
+    print(f"Ray's logs are kept in {kept}", file=sys.stderr)

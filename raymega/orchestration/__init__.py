@@ -1,1 +1,0 @@
-"""Launching work: on Ray, or under torchrun."""

@@ -1,0 +1,77 @@
+"""A run's record, read back."""
+
+import os
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from raymega.checkpoint.store import run_of
+from raymega.config.load import load_config
+from raymega.config.locate import find_path, names_config, run_folder
+from raymega.config.schema import Config
+from raymega.errors import CheckpointError
+from raymega.run.folder import CONFIG, read_info
+from raymega.run.record import EVENTS, METRICS
+from raymega.storage.paths import StoragePath
+from raymega.tracking.journal import read_records
+from raymega.tracking.reporter import Record
+from raymega.weights.runs import advise_on_run
+
+Column = NDArray[np.float64]
+_COLUMNS = ("step", "time", "samples", "loss", "lr", "grad_norm", "tokens", "seconds", "data_seconds", "workers")
+
+
+def find_run(location: str | os.PathLike[str]) -> StoragePath:
+    """Return the run folder that the user means by a folder, one of its checkpoints, or its config."""
+    path = os.fspath(location)
+    found = run_folder(load_config(path)) if names_config(path) else find_path(path)
+    found = run_of(found) or found
+    if read_info(found) is None:
+        raise CheckpointError(f"there is no run in {found}; {advise_on_run(found)}")
+    return found
+
+
+@dataclass(frozen=True)
+class History:
+    dir: StoragePath
+    config: Config
+    events: list[Record]
+    steps: dict[str, Column]  # each with a value for each step; NaN where one was not finite
+    evaluations: list[Record]
+
+    @classmethod
+    def read(cls, run_dir: StoragePath) -> "History":
+        config = load_config(str(run_dir / CONFIG), {"run.dir": str(run_dir)})  # the folder may have moved
+        return cls.of(run_dir, config, read_records(run_dir / EVENTS), read_records(run_dir / METRICS))
+
+    @classmethod
+    def of(cls, run_dir: StoragePath, config: Config, events: Iterable[Record], metrics: Iterable[Record]) -> "History":
+        columns: dict[str, array[float]] = defaultdict(lambda: array("d"))
+        evaluations = []
+        for record in metrics:
+            if "loss" not in record:
+                evaluations.append(record)
+                continue
+            for key in _COLUMNS:
+                columns[key].append(np.nan if record[key] is None else record[key])
+        return cls(run_dir, config, list(events), {key: np.array(columns[key]) for key in _COLUMNS}, evaluations)
+
+    @property
+    def last_step(self) -> int:
+        return int(self.steps["step"].max(initial=0))
+
+    def of_kind(self, kind: str) -> list[Record]:
+        return [event for event in self.events if event["event"] == kind]
+
+    def start_of(self, step: int) -> Record | None:
+        """Return the start of the ranks whose `step` stands. There is none for a step that a branch inherited."""
+        return next((start for start in reversed(self.of_kind("start")) if start["step"] < step), None)
+
+    def samples_after(self, step: int) -> int | None:
+        """Return how many samples were consumed by the end of a recorded step."""
+        found = self.steps["samples"][self.steps["step"] == step]
+        return int(found[0]) if len(found) else 0 if step == 0 else None

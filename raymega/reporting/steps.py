@@ -1,0 +1,80 @@
+"""The batch of any step, built from its position: nothing is replayed."""
+
+from typing import Any
+
+from raymega.config.batches import batch_size, samples_within
+from raymega.config.load import load_config
+from raymega.config.recipe import PLACES, TASK_FIELDS, changes
+from raymega.config.schema import Config
+from raymega.errors import CheckpointError, ConfigError, DataError
+from raymega.job.job import Job, plan_job
+from raymega.job.messages import finite
+from raymega.job.progress import Progress
+from raymega.reporting.history import History, find_run
+from raymega.reporting.samples import describe_sample
+from raymega.storage.paths import StoragePath
+from raymega.tasks.task import Task
+from raymega.tracking.reporter import Record
+
+
+def step_of_config(config: Config, step: int, task: Task | None) -> dict[str, Any]:
+    job = plan_job(config, task)
+    return _describe(job, step, Progress(), _positions(job, step, 0, 0), {})
+
+
+def step_of_run(run_dir: StoragePath, step: int, overrides: dict[str, Any], task: Task | None) -> dict[str, Any]:
+    """The record has each step's count of samples and each start's blend, so a changed batch or blend is followed."""
+    if others := sorted(overrides.keys() - set(PLACES)):
+        raise ConfigError(f"{others[0]} is fixed by the run; only where its data lies can be given, as data.paths=...")
+    history = History.read(run_dir)
+    start, trunk = history.start_of(step), history.config.run.branch_from
+    if start is None and trunk is not None:
+        return step_of_run(_trunk(trunk, step), step, overrides, task)
+    blend = {} if start is None else {"data.weights": start["weights"]}
+    job = plan_job(load_config(history.config, overrides | blend), task)
+    if start is not None:
+        _check_data(job, start)
+    known = min(step - 1, history.last_step)
+    first, stop = history.samples_after(known), history.samples_after(step)
+    if first is None:
+        raise CheckpointError(f"{run_dir} has no record of step {known}, so the batch after it cannot be placed")
+    positions = _positions(job, step, known, first) if stop is None else range(first, stop)
+    recorded: dict[str, Any] = {"run": str(run_dir)}
+    for loss in history.steps["loss"][history.steps["step"] == step].tolist():
+        recorded["loss"] = finite(loss)
+    return _describe(
+        job, step, Progress(blend_origin=tuple(start["blend_origin"] if start else ())), positions, recorded
+    )
+
+
+def _trunk(checkpoint: str, step: int) -> StoragePath:
+    try:
+        return find_run(checkpoint)
+    except CheckpointError:
+        raise CheckpointError(f"step {step} is from before the branch from {checkpoint}; inspect that run") from None
+
+
+def _check_data(job: Job, start: Record) -> None:
+    if TASK_FIELDS in job.data.fingerprint:
+        for change in changes(start["fingerprint"], job.data.fingerprint):
+            if change.key.startswith(TASK_FIELDS):
+                raise ConfigError(f"the run had another task ({change}); pass the one that it trained with")
+    for key, digest in start["fingerprint"].items():
+        if not key.startswith(("data.eval_paths", "model.", TASK_FIELDS)) and job.data.fingerprint.get(key) != digest:
+            raise DataError(
+                f"{key} is not what the run trained on; give the old data's place with data.paths=... or, "
+                "if the run had a data source of yours, pass task= to raymega.inspect"
+            )
+
+
+def _positions(job: Job, step: int, known_step: int, known_samples: int) -> range:
+    if step > job.steps:
+        raise ConfigError(f"--step {step} is past the end; the run has {job.steps:,} steps")
+    first = samples_within(job.config.train, step - 1 - known_step, known_samples)
+    return range(first, first + batch_size(job.config.train, first))
+
+
+def _describe(job: Job, step: int, progress: Progress, positions: range, recorded: dict[str, Any]) -> dict[str, Any]:
+    samples, tokenizer = job.training_data(progress).samples(positions), job.data.tokenizer
+    shown = [describe_sample(each, n, tokenizer, job.arch.causal) for each, n in zip(samples, positions, strict=True)]
+    return {"kind": "step", "step": step, **recorded, "samples": shown}

@@ -1,0 +1,90 @@
+"""A sweep's state: one small JSON file for each trial. Rungs are in it, so a resumed sweep stops the same trials."""
+
+import json
+import math
+import uuid
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from raymega.config.recipe import changes
+from raymega.config.schema import lower_is_better
+from raymega.errors import CheckpointError
+from raymega.run.folder import INFO
+from raymega.storage.paths import StoragePath
+from raymega.storage.versioned import read_versioned, write_versioned
+
+VERSION = 1
+SWEEP = "sweep.json"
+_REMEDY = "delete it to have that part of the sweep run again"
+
+
+@dataclass
+class Trial:
+    number: int
+    values: dict[str, Any]
+    status: Literal["pending", "finished", "stopped", "diverged", "invalid", "failed"] = "pending"
+    score: float | None = None  # at its last evaluation
+    rungs: dict[str, float] = field(default_factory=dict)  # by samples seen
+    first_loss: float | None = None  # kept, since a resumed trial starts lower
+    steps: int = 0
+    planned_steps: int = 0
+    samples: int = 0
+    note: str = ""
+
+    @property
+    def name(self) -> str:
+        return f"trial-{self.number:03d}"
+
+
+@dataclass(frozen=True)
+class TrialStore:
+    dir: StoragePath
+    metric: str
+
+    @property
+    def sign(self) -> int:
+        return 1 if lower_is_better(self.metric) else -1
+
+    def open(self, definition: dict[str, Any]) -> str:
+        """Return the sweep's identity, refusing a folder that holds another sweep or a run."""
+        definition = json.loads(json.dumps(definition))
+        if not (self.dir / SWEEP).stat():
+            if taken := {entry.name for entry in self.dir.entries()} & {INFO, "best.yaml", "results.csv", "trials"}:
+                raise CheckpointError(f"{self.dir / min(taken)} is not from a sweep; set another run.dir")
+            write_versioned(self.dir / SWEEP, VERSION, {"identity": uuid.uuid4().hex, "definition": definition})
+        stored = read_versioned(self.dir / SWEEP, VERSION, dict, _REMEDY)
+        if found := changes(stored["definition"], definition):
+            listing = "".join(f"\n  {change}" for change in found)
+            raise CheckpointError(f"{self.dir} holds another sweep:{listing}\nRestore that, or set another run.dir")
+        return str(stored["identity"])
+
+    def run_dir(self, trial: Trial) -> StoragePath:
+        return self.dir / "trials" / trial.name
+
+    def trials(self) -> list[Trial]:
+        folder = self.dir / "trials"
+        names = [entry.name for entry in folder.entries() if entry.name.startswith("trial-") and entry.size is not None]
+        return sorted((_read_trial(folder / name) for name in names), key=lambda trial: trial.number)
+
+    def trial(self, number: int) -> Trial:
+        return _read_trial(self._file(Trial(number, {})))
+
+    def save(self, trial: Trial) -> None:
+        write_versioned(self._file(trial), VERSION, asdict(trial))
+
+    def ranked(self) -> list[Trial]:
+        """Return the best first. A trial that got further ranks above one that was stopped sooner."""
+
+        def order(trial: Trial) -> tuple[int, int, float]:
+            level = {"finished": 0, "stopped": 1}.get(trial.status, 2)
+            score = math.inf if trial.score is None else self.sign * trial.score
+            return level, -len(trial.rungs) if level == 1 else 0, score
+
+        return sorted(self.trials(), key=order)
+
+    def _file(self, trial: Trial) -> StoragePath:
+        return self.dir / "trials" / f"{trial.name}.json"
+
+
+def _read_trial(file: StoragePath) -> Trial:
+    return read_versioned(file, VERSION, lambda data: Trial(**data), _REMEDY)

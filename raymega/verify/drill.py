@@ -1,0 +1,42 @@
+"""`raymega drill`: a small copy of the user's job, on a cluster where things go wrong."""
+
+import tempfile
+from collections.abc import Callable
+from functools import partial
+
+from raymega.config.schema import Config
+from raymega.launch.driver.sizing import Sizing
+from raymega.launch.ray.local_cluster import LocalCluster, local_cluster
+from raymega.verify.fault_injector import FaultInjector, flip_byte
+from raymega.verify.miniature import Comparison, compare_with_one_process, shrink
+
+
+def drill(config: Config, say: Callable[[str], None]) -> Comparison:
+    size = Sizing.of(config).replica
+    elastic = {"cluster.workers": [size, 2 * size], "cluster.device": "cpu", "cluster.grow_seconds": 0}
+    with tempfile.TemporaryDirectory(prefix="raymega-") as scratch:
+        job = shrink(config, f"{scratch}/run", 10**6, elastic | {"run.checkpoint_every": 5})
+        say("Starting a cluster of two nodes on this machine, and a small float64 copy of the job.")
+        with local_cluster() as cluster:
+            nodes = [cluster.add_node(size) for _ in range(2)]
+            with FaultInjector(job) as run:
+                _disrupt(run, cluster, nodes[1], size, say)
+        say("Repeating those steps in one undisturbed process.")
+        return compare_with_one_process(job)
+
+
+def _disrupt(run: FaultInjector, cluster: LocalCluster, node: str, size: int, say: Callable[[str], None]) -> None:
+    def strike(what: str, action: Callable[[], object], workers: int) -> None:
+        seconds = run.through(action, workers)
+        say(f"{what}: {seconds:.1f} s later, training from step {run.seen('start')[-1]['step']} on {workers} workers.")
+
+    run.wait_until(lambda: run.seen("checkpoint") and run.steps[-1]["workers"] == 2 * size)
+    strike("Killed a worker", partial(run.kill_rank, -1), 2 * size)
+    run.next_checkpoint()
+    strike("Removed a node", partial(cluster.kill_node, node), size)
+    strike("Added a node", partial(cluster.add_node, size), 2 * size)
+    while not run.seen("damaged"):  # again, if a newer checkpoint got in before the kill
+        checkpoint = run.next_checkpoint()
+        flip_byte(checkpoint)
+        strike(f"Damaged checkpoint {checkpoint.name} and killed a worker", partial(run.kill_rank, 0), 2 * size)
+    run.next_checkpoint()

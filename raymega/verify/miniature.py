@@ -1,0 +1,106 @@
+"""A small float64 copy of a job, and the one-process run that any other must equal."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from raymega.config.architecture import Architecture
+from raymega.config.check import check
+from raymega.config.load import load_config
+from raymega.config.schema import Config, LayoutConfig, RunConfig
+from raymega.data.files import formats
+from raymega.job.job import Job, plan_job
+from raymega.job.kernels import interpreting
+from raymega.run.record import EVENTS, METRICS
+from raymega.storage.paths import storage_path
+from raymega.tracking.journal import read_records
+
+TOLERANCE = 1e-9
+_HEAD_SIZE = 8
+_MAX_SEQ_LEN = 32
+_MAX_LR = 3e-4  # training at a high rate is chaotic, and within some hundred steps it magnifies rounding itself
+
+
+@dataclass(frozen=True)
+class Comparison:
+    steps: int
+    differences: dict[str, float]  # the worst over all steps, for each quantity
+    attention: str  # the kernel that both runs used
+
+    @property
+    def worst(self) -> float:
+        return max(self.differences.values())
+
+    @property
+    def passed(self) -> bool:
+        return self.worst <= TOLERANCE
+
+
+def shrink(config: Config, run_dir: str, steps: int, overrides: Mapping[str, Any]) -> Job:
+    """Keep the task, data, architecture, optimizer and layout; cut the width, depth, length and batch."""
+    check(config)
+    if config.model.init_from is not None:  # its architecture and tokenizer carry over, but its weights cannot shrink
+        config = load_config(plan_job(config).config, {"model.init_from": None})
+    model, layout = Architecture.of(config, vocab_size=1), config.layout
+    kv_heads = layout.tensor * min(2, model.num_kv_heads // layout.tensor)
+    heads = kv_heads * min(2, model.num_heads // model.num_kv_heads)
+    depth = max(2, layout.pipeline * layout.interleave)
+    small = {
+        "model.num_layers": min(model.num_layers, depth),
+        "model.hidden_size": heads * _HEAD_SIZE,
+        "model.num_heads": heads,
+        "model.num_kv_heads": kv_heads,
+        "model.head_size": _HEAD_SIZE,
+        "model.ffn_size": 2 * heads * _HEAD_SIZE,
+        "model.attention_kernel": "keyed",
+        "data.seq_len": config.data.seq_len if _fixed_length(config) else min(config.data.seq_len, _MAX_SEQ_LEN),
+        "train.rampup": config.train.rampup and [3, 2, 20],
+        "optim.lr": min(config.optim.lr, _MAX_LR),
+        "model.num_decoder_layers": model.num_decoder_layers and min(model.num_decoder_layers, depth),
+        "model.init_from": None,
+        "optim.warmup_fraction": None,
+        "optim.min_lr": 0,
+        "optim.warmup_steps": min(config.optim.warmup_steps, 2),
+        "train.steps": steps,
+        "train.epochs": None,
+        "train.samples": None,
+        "train.global_batch": min(config.train.global_batch, 7),  # prime, so that replicas get unequal shares
+        "train.precision": "fp64",
+        "layout.kernels": layout.kernels if config.cluster.device == "cuda" or interpreting() else "auto",
+        "layout.micro_batch": 1 if layout.micro_batch == 1 else 2,
+        "cluster.threads_per_worker": 1,
+        "cluster.preemption_notices": "none",
+        "cluster.metadata_url": None,
+    }
+    run = RunConfig(dir=run_dir, checkpoint_every=0, eval_every=10, eval_samples=7, keep_last=3, mlflow=False)
+    return plan_job(load_config(replace(config, run=run), small | dict(overrides)))
+
+
+def _fixed_length(config: Config) -> bool:
+    """A question needs room, and pre-masked rows come as they are."""
+    return config.task.kind == "squad" or "hdf5" in formats(config.data).values()
+
+
+def compare_with_one_process(job: Job) -> Comparison:
+    """Repeat the steps in `job`'s run folder in this process, whole and undisturbed, and compare the two records."""
+    from raymega.verify.reference import train_alone  # imports torch
+
+    theirs = list(read_records(storage_path(job.config.run.dir) / METRICS))
+    run = replace(job.config.run, stop_at_step=theirs[-1]["step"], checkpoint_every=0)
+    layout = LayoutConfig(kernels=job.config.layout.kernels)
+    ours = train_alone(replace(job, config=replace(job.config, layout=layout, run=run)))
+    differences = {}
+    for key in ("loss", "grad_norm", "valid_loss"):
+        first, second = ([(line["step"], line[key]) for line in lines if key in line] for lines in (ours, theirs))
+        if [step for step, _ in first] != [step for step, _ in second]:
+            differences[key] = float("inf")  # a step is missing or repeated
+        elif first:
+            differences[key] = max(_distance(a, b) for (_, a), (_, b) in zip(first, second, strict=True))
+    *_, start = (
+        event for event in read_records(storage_path(job.config.run.dir) / EVENTS) if event["event"] == "start"
+    )
+    return Comparison(theirs[-1]["step"], differences, start["kernels"]["attention"])
+
+
+def _distance(a: float | None, b: float | None) -> float:
+    return float("inf") if a is None or b is None else abs(a - b)

@@ -1,0 +1,36 @@
+"""A reference run: the training loop and its batches in this process, with no launcher and nothing kept."""
+
+import tempfile
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from raymega.engine.feed import build_batches, local_feed
+from raymega.engine.loop import Loop
+from raymega.job.job import Job
+from raymega.job.messages import Message, Metrics, Start
+from raymega.job.progress import Progress
+from raymega.parallel.mesh import Mesh
+from raymega.tracking.reporter import Record
+
+
+class _Collector:
+    def __init__(self) -> None:
+        self.records: list[Record] = []
+
+    def send(self, message: Message) -> None:
+        if isinstance(message, Metrics):
+            self.records.append(message.record)
+
+    def pause_requested(self) -> bool:
+        return False
+
+
+def train_alone(job: Job) -> list[Record]:
+    """Return the metrics. Dropout masks differ between kinds of device, so `cluster.device` must be the other run's."""
+    link, device = _Collector(), torch.device("cuda:0" if job.config.cluster.device == "cuda" else "cpu")
+    with tempfile.TemporaryDirectory(prefix="raymega-") as scratch:
+        job = replace(job, config=replace(job.config, run=replace(job.config.run, dir=scratch)))
+        Loop(job, Start("0" * 8, Progress()), Mesh(device), link, partial(build_batches, job)).run(local_feed)
+    return link.records

@@ -1,0 +1,1 @@
+"""`raymega export`: a checkpoint as a folder that stock transformers loads."""

@@ -1,0 +1,1 @@
+"""`model.init_from`: published models and other tools' checkpoints, under raymega's names."""

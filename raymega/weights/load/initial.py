@@ -1,0 +1,168 @@
+"""`model.init_from`, from the driver's checks to a rank's copying."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from raymega.checkpoint.manifest import Manifest, read_manifest
+from raymega.checkpoint.store import Store
+from raymega.config.architecture import Architecture
+from raymega.config.check import check_model
+from raymega.config.decode import encode
+from raymega.config.load import load_config
+from raymega.config.locate import candidate_paths
+from raymega.config.schema import Config
+from raymega.data.sample import Datasets
+from raymega.errors import CheckpointError, ConfigError, DamagedCheckpoint
+from raymega.storage.paths import StoragePath, storage_path
+from raymega.weights.load.locate import anchored, open_source
+from raymega.weights.load.match import check_shape, describe_rows, match_tensors, refuse_contradictions
+from raymega.weights.load.vocabulary import learned_rows
+from raymega.weights.runs import newest_checkpoint, tokenizer_of
+from raymega.weights.source import BY_TOKEN, POSITIONS, SourceModel
+
+if TYPE_CHECKING:
+    from raymega.parallel.sharding import ParamShard
+
+KEY = "model.init_from"
+Load = Callable[[Config], Datasets]
+
+
+@dataclass(frozen=True)
+class InitialWeights:
+    """A source that the driver has checked. Small, so that it travels with the job."""
+
+    location: str
+    digest: str
+    learned_rows: int  # of the tensors that have a row for each token
+
+    def load(
+        self, shards: Sequence["ParamShard"], draw: Callable[["ParamShard"], None], heartbeat: Callable[[], None]
+    ) -> None:
+        """Fill this rank's shards. `draw` initialises those that the source lacks, or has only the first rows of."""
+        source = open_source(self.location)
+        if source.digest() != self.digest:
+            raise CheckpointError(f"{self.location} changed after the run was checked; start it again")
+        for shard in shards:
+            weight = source.weights.get(shard.name)
+            rows = 0 if weight is None else self.learned_rows if shard.name in BY_TOKEN else weight.shape[0]
+            if rows < shard.spec.shape[0]:
+                draw(shard)
+        copy_weights(source, shards, self.learned_rows, heartbeat)
+
+
+def copy_weights(
+    source: SourceModel, shards: Iterable["ParamShard"], num_rows: int, heartbeat: Callable[[], None]
+) -> None:
+    """Only one whole tensor is in memory at a time."""
+    import torch
+
+    for shard in shards:
+        piece = shard.piece(shard.weight)
+        if shard.name.startswith("head.") and shard.name not in source.weights:
+            continue
+        check_shape(source, shard.name, piece.shape)
+        if piece.data.numel():
+            whole = source.weights[shard.name].read()
+            part = np.array(whole[: num_rows if shard.name in BY_TOKEN else None][piece.box], order="C")
+            piece.data[: len(part)].copy_(torch.from_numpy(part))  # a table that grew keeps its new rows
+            heartbeat()
+
+
+def plan_start(config: Config, load: Load) -> tuple[Config, Datasets, InitialWeights | None]:
+    """Complete the config from its source, and open the data. A run that has a checkpoint needs no weights."""
+    if (spec := config.model.init_from) is None:
+        return config, load(config), None
+    if begun := _checkpoint_to_continue(config):
+        stored = load_config(begun[1].config)
+        if stored.model.init_from in (spec, *map(str, candidate_paths(spec))):
+            return *_plan_again(config, stored, *begun, load), None
+    source = open_source(spec)
+    config = _adopt(replace(config, model=replace(config.model, init_from=anchored(spec))), source)
+    config, data = _load_data(config, source, load)
+    rows, model = learned_rows(source, data), Architecture.of(config, data.vocab_size)
+    said = [*match_tensors(source, config, model), *describe_rows(source, model, rows), *source.notes]
+    notes = () if begun else (" ".join([f"The first weights come from {source.location}.", *said]),)
+    weights = InitialWeights(source.location, source.digest(), rows)
+    data = replace(data, notes=data.notes + notes, fingerprint=data.fingerprint | {KEY: weights.digest})
+    return config, data, weights
+
+
+def _adopt(config: Config, source: SourceModel) -> Config:
+    refuse_contradictions(config, source)
+    values = source.defaults | source.fixed
+    if POSITIONS in source.weights:
+        values["max_positions"] = max(source.weights[POSITIONS].shape[0], config.data.seq_len)
+    try:
+        config = _fill_nulls(config, values)
+    except ConfigError as error:
+        raise CheckpointError(f"{source.location} has a setting that raymega cannot take: {error}") from None
+    check_model(config)
+    return config
+
+
+def _fill_nulls(config: Config, values: dict[str, Any]) -> Config:
+    nulls = [key for key, value in encode(config.model).items() if value is None and key in values]
+    return load_config(config, {f"model.{key}": values[key] for key in nulls})
+
+
+def _load_data(config: Config, source: SourceModel, load: Load) -> tuple[Config, Datasets]:
+    named, spec = config.data.tokenizer, str(config.model.init_from)
+    config = _borrow_tokenizer(config, source.tokenizer, source.former_tokenizer)
+    data = load(config)
+    if config.data.tokenizer != named and source.location.startswith(f"{spec}@"):
+        config = _with_tokenizer(config, spec)  # the name holds on other nodes, and the cache's folder does not
+    if config.model.vocab_size is None and source.keeps_padding and source.num_rows > data.vocab_size:
+        # Rows with no token still took part in the softmax.
+        config = replace(config, model=replace(config.model, vocab_size=source.num_rows))
+        data = replace(data, vocab_size=source.num_rows)
+    return config, data
+
+
+def _plan_again(
+    config: Config, stored: Config, folder: StoragePath, manifest: Manifest, load: Load
+) -> tuple[Config, Datasets]:
+    """Take from the checkpoint what the source once gave."""
+    config = _fill_nulls(replace(config, model=replace(config.model, init_from=None)), encode(stored.model))
+    check_model(config)
+    own = tokenizer_of(folder)
+    config = _borrow_tokenizer(config, own or stored.data.tokenizer, stored.data.tokenizer)
+    data = load(config)
+    return config, replace(data, fingerprint=data.fingerprint | {KEY: manifest.fingerprint[KEY]})
+
+
+def _checkpoint_to_continue(config: Config) -> tuple[StoragePath, Manifest] | None:
+    store = Store(storage_path(config.run.dir))
+    folders = [store.folder(step) for step in reversed(store.steps())]
+    if config.run.branch_from and (trunk := newest_checkpoint(storage_path(config.run.branch_from))):
+        folders.append(trunk)
+    for folder in folders:
+        with contextlib.suppress(DamagedCheckpoint):
+            return folder, read_manifest(folder)
+    return None
+
+
+def _borrow_tokenizer(config: Config, offered: str | None, former: str | None) -> Config:
+    """Use `offered` if the config names no tokenizer, or names the `former` place of this one, which is gone."""
+    given = config.data.tokenizer
+    if (
+        offered is None
+        or given not in (None, former)
+        or (given and (storage_path(given).stat() or storage_path(given).entries()))
+    ):
+        return config
+    if given is not None:
+        return replace(config, data=replace(config.data, tokenizer=offered, merges=None, lowercase=None))
+    return config if _records_tokenizer(config) else _with_tokenizer(config, offered)  # shards keep their own
+
+
+def _records_tokenizer(config: Config) -> bool:
+    paths = map(storage_path, (*config.data.paths, *(config.data.eval_paths or ())))
+    return any((path.parent / f"{path.name}.tokenizer" / "raymega.json").stat() for path in paths)
+
+
+def _with_tokenizer(config: Config, tokenizer: str | None) -> Config:
+    return replace(config, data=replace(config.data, tokenizer=tokenizer))

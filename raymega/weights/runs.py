@@ -1,0 +1,84 @@
+"""The weights in one of raymega's own checkpoints."""
+
+import difflib
+import os
+from functools import partial
+
+import numpy as np
+
+from raymega.checkpoint.manifest import FILE, StoredTensor, read_box, read_manifest
+from raymega.checkpoint.store import Store, run_of
+from raymega.config.decode import encode
+from raymega.config.load import load_config
+from raymega.config.locate import find_path
+from raymega.errors import CheckpointError
+from raymega.storage.paths import StoragePath
+from raymega.weights.source import Array, SourceModel, Weight, split_settings, tokenizer_in
+
+_DTYPES = {"F32": np.float32, "F64": np.float64}
+_MOST_NEIGHBOURS = 50  # folders looked into for a suggestion
+_OF_THE_NEW_RUN = ("init_from", "vocab_size", "max_positions", "attention_kernel")
+
+
+def newest_checkpoint(folder: StoragePath) -> StoragePath | None:
+    """Return `folder` if it is a checkpoint, or its newest if it is a run."""
+    if (folder / FILE).stat():
+        return folder
+    steps = Store(folder).steps()
+    return Store(folder).folder(steps[-1]) if steps else None
+
+
+def find_checkpoint(location: str | os.PathLike[str], key: str = "") -> StoragePath:
+    """Like `newest_checkpoint` for a path that the user gave, as the setting `key` if it is one."""
+    folder = find_path(os.fspath(location))
+    if found := newest_checkpoint(folder):
+        return found
+    kept = Store(run).steps() if (run := run_of(folder)) else []
+    advice = f"that run keeps steps {kept}" if kept else advise_on_run(folder)
+    raise CheckpointError(f"{key}{': ' * bool(key)}{folder} holds no checkpoint; {advice}")
+
+
+def advise_on_run(folder: StoragePath) -> str:
+    """Say what to give in place of a folder that lacks what a run has."""
+    if (folder / "run.json").stat():
+        return "the run has not saved yet"
+    if (folder / "sweep.json").stat():
+        return f"it is a sweep, whose runs are in {folder / 'trials'} and whose ranking is in results.csv"
+    around = folder if folder.entries() else folder.parent
+    names = [entry.name for entry in around.entries() if entry.size is None][:_MOST_NEIGHBOURS]
+    runs = [name for name in names if not around.local or os.access(str(around / name), os.X_OK)]
+    runs = [name for name in runs if (around / name / "run.json").stat()]
+    if near := difflib.get_close_matches(folder.name, runs, 1) or runs[:3]:
+        return f"did you mean {' or '.join(str(around / name) for name in near)}?"
+    return "give a run folder, as run.dir names it"
+
+
+def open_checkpoint(folder: StoragePath) -> SourceModel:
+    manifest = read_manifest(folder)
+    config = load_config(manifest.config)
+    weights = {
+        name.removeprefix("weights/"): Weight(tuple(tensor.shape), partial(_assemble, folder, tensor))
+        for name, tensor in manifest.tensors.items()
+        if name.startswith("weights/")
+    }
+    given = {key: value for key, value in encode(config.model).items() if value is not None}
+    fixed, defaults = split_settings({key: value for key, value in given.items() if key not in _OF_THE_NEW_RUN})
+    fingerprint = manifest.fingerprint.get("tokenizer")
+    if fingerprint is None and "vocab_size" in given:
+        defaults["vocab_size"] = given["vocab_size"]
+    tokenizer = tokenizer_of(folder)
+    family = config.task.network
+    return SourceModel(str(folder), family, weights, fixed, defaults, tokenizer, fingerprint, config.data.tokenizer)
+
+
+def tokenizer_of(checkpoint: StoragePath) -> str | None:
+    return tokenizer_in(run / "tokenizer") if (run := run_of(checkpoint)) else None
+
+
+def _assemble(folder: StoragePath, tensor: StoredTensor) -> Array:
+    whole: Array = np.zeros(tensor.shape, _DTYPES[tensor.dtype])
+    for box in tensor.boxes:
+        with (folder / box.file).reader() as file:
+            part = np.frombuffer(read_box(folder, file, box), whole.dtype).reshape(box.shape)
+        whole[tuple(slice(start, start + size) for start, size in zip(box.offset, box.shape, strict=True))] = part
+    return whole

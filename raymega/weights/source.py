@@ -1,0 +1,104 @@
+"""What every kind of checkpoint is turned into."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from raymega.config.architecture import STYLES
+from raymega.config.schema import Network
+from raymega.data.tokenizer.load import MODEL_FILES
+from raymega.errors import CheckpointError
+from raymega.storage.paths import StoragePath
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+
+WORDS = "embeddings.words.weight"
+POSITIONS = "embeddings.positions.weight"
+OUTPUT = "head.words.weight"
+BY_TOKEN = (WORDS, OUTPUT, "head.bias")  # the tensors with a row for each token
+
+_FREE = ("style", "dropout", "attention_dropout", "init_std", "scaled_init")
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A tensor that stays in its file until it is read."""
+
+    shape: Shape
+    read: Callable[[], Array]
+
+    def transposed(self) -> "Weight":
+        return Weight(self.shape[::-1], lambda: self.read().T)
+
+
+@dataclass(frozen=True)
+class SourceModel:
+    """An opened checkpoint."""
+
+    location: str  # opens these very weights again, on any node
+    family: Network
+    weights: dict[str, Weight]
+    fixed: dict[str, Any]  # the `model` keys that the weights dictate
+    defaults: dict[str, Any]  # those that a config may set otherwise
+    tokenizer: str | None = None
+    tokenizer_fingerprint: str | None = None
+    former_tokenizer: str | None = None  # where a run got the tokenizer of which `tokenizer` is its copy
+    padding: int = 128  # the most embedding rows that may belong to no token
+    keeps_padding: bool = True  # whether its makers count those rows as part of the model
+    head_follows_mlp: bool = False  # BERT's head uses the blocks' activation even if that is no GELU
+    unknown: tuple[str, ...] = ()  # tensors that have no name here, as the file spells them
+    notes: tuple[str, ...] = ()
+
+    @property
+    def num_rows(self) -> int:
+        return self.weights[WORDS].shape[0]
+
+    def digest(self) -> str:
+        """Tell these weights from others wherever they lie. Training moves every matrix, so one is enough to read."""
+        shapes = sorted((name, weight.shape) for name, weight in self.weights.items())
+        values = np.ascontiguousarray(self.weights["blocks.0.mlp.down.weight"].read(), np.float64)
+        return hashlib.sha256(json.dumps(shapes).encode() + values.tobytes()).hexdigest()[:32]
+
+
+def matrix_shape(weights: dict[str, Weight], name: str, origin: object) -> Shape:
+    """Return the shape of a matrix from which a setting is read."""
+    if name not in weights or len(weights[name].shape) != 2:
+        raise CheckpointError(f"{origin} has no matrix that answers to {name}; were its tensors renamed?")
+    return weights[name].shape
+
+
+def count_blocks(weights: dict[str, Weight]) -> int:
+    return len({name.split(".")[1] for name in weights if name.startswith("blocks.")})
+
+
+def tokenizer_in(folder: StoragePath) -> str | None:
+    return str(folder) if set(MODEL_FILES) & {entry.name for entry in folder.entries()} else None
+
+
+def read_json(file: StoragePath) -> dict[str, Any]:
+    try:
+        content = json.loads(file.read())
+    except (ValueError, RecursionError):
+        content = None
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{file} does not hold a JSON object; fetch it again")
+    return content
+
+
+def some(names: Iterable[str]) -> str:
+    """List a few of many names."""
+    ordered = sorted(names)
+    return ", ".join(ordered[:4]) + (f" and {len(ordered) - 4} more" if len(ordered) > 4 else "")
+
+
+def split_settings(settings: dict[str, Any], free: tuple[str, ...] = ()) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Complete `settings` from their style, and return those that the weights dictate and the others."""
+    values = STYLES[settings["style"]] | settings
+    defaults = {key: value for key, value in values.items() if key in (*_FREE, *free)}
+    return {key: value for key, value in values.items() if key not in defaults}, defaults

@@ -1,0 +1,91 @@
+"""The space, the rungs and the referee."""
+
+import statistics
+
+import pytest
+
+from raymega.config.load import load_config
+from raymega.errors import ConfigError
+from raymega.storage.paths import storage_path
+from raymega.sweeps.early_stopping import EarlyStopper
+from raymega.sweeps.rungs import AshaRungs
+from raymega.sweeps.space import Space
+from raymega.sweeps.trials import Trial, TrialStore
+
+
+def space(axes, **sweep):
+    return Space(load_config({"sweep": {"space": axes, **sweep}}))
+
+
+def test_a_grid_needs_no_count_and_visits_each_point_once():
+    grid = space({"optim.lr": {"grid": [1, 2, 3]}, "model.style": {"grid": ["bert", "gpt2"]}})
+    assert len({tuple(grid.suggest(n, []).values()) for n in range(grid.num_trials)}) == grid.num_trials == 6
+
+
+def test_random_values_are_seeded_in_range_and_of_the_keys_type():
+    axes = {"optim.lr": {"loguniform": [1e-5, 1e-1]}, "model.num_layers": {"uniform": [1, 4]}}
+    drawn = [space(axes).suggest(n, []) for n in range(200)]
+    assert drawn[3] == space(axes).suggest(3, []) != space(axes, seed=1).suggest(3, [])
+    assert {values["model.num_layers"] for values in drawn} == {1, 2, 3, 4}
+    assert 3e-4 < statistics.median(values["optim.lr"] for values in drawn) < 3e-3
+
+
+def test_optuna_closes_in_on_the_optimum():
+    searcher, history = space({"model.dropout": {"uniform": [0, 0.9]}}, search="optuna", trials=30), []
+    for number in range(30):
+        values = searcher.suggest(number, history)
+        history.append((values, abs(values["model.dropout"] - 0.8)))
+    assert statistics.median(score for _, score in history[15:]) < 0.12  # 0.35 for random values
+
+
+@pytest.mark.parametrize(
+    ("axes", "message"),
+    [
+        ({}, "sweep.space is empty"),
+        ({"optim.lrr": {"grid": [1]}}, "did you mean optim.lr"),
+        ({"optim.lr": [1, 2]}, "must be {grid"),
+        ({"optim.lr": {"uniform": [2, 1]}}, "the lower first"),
+        ({"optim.lr": {"loguniform": [0, 1]}}, "above 0"),
+        ({"run.dir": {"grid": ["a"]}}, "cannot be swept"),
+    ],
+)
+def test_a_bad_space_is_refused(axes, message):
+    with pytest.raises(ConfigError, match=message):
+        space(axes)
+
+
+def test_trials_meet_at_equal_samples_and_only_after_the_longest_warm_up():
+    overrides = ["sweep.space.train.global_batch={choice: [8, 24]}", "sweep.space.optim.warmup_steps={grid: [0, 20]}"]
+    config = load_config({"train": {"steps": 301, "global_batch": 8}, "optim": {"decay_steps": 300}}, overrides)
+    ladder = AshaRungs.of(config, 301, Space(config))
+    assert ladder == AshaRungs(2400, (600, 1200))  # not 288, where a batch of 24 is still warming up
+    large = ladder.trial_config(config, {"train.global_batch": 24}, "here")
+    assert (large.train.steps, large.run.eval_at, large.optim.decay_steps) == (100, (25, 50), 100)
+
+
+def test_rungs_are_remembered_by_the_ledger_alone(tmp_path):
+    def reach_rung(number, loss):
+        trial, stops = Trial(number, {}), []
+        referee = EarlyStopper(
+            trial, TrialStore(storage_path(tmp_path), "valid_loss"), {10: 80}, 2, lambda: stops.append(number)
+        )
+        referee.metrics({"step": 10, "valid_loss": loss})
+        assert bool(stops) == (trial.status != "pending")
+        return trial.status
+
+    statuses = [reach_rung(*pair) for pair in enumerate([3.0, 4.0, 3.5, 3.6, 1.0, None])]
+    assert statuses == ["pending", "stopped", "pending", "stopped", "pending", "diverged"]
+
+
+def test_the_edges_of_a_range():
+    rate, warm_up = space({"optim.lr": {"loguniform": [1e-4, 1]}, "optim.warmup_steps": {"grid": [0, 5, 9]}}).axes
+    assert [rate.edge(value) for value in (2e-4, 1e-2, 0.5)] == ["lower", None, "upper"]
+    assert [warm_up.edge(value) for value in (0, 5, 9)] == [None, None, "upper"]
+
+
+def test_a_swept_warm_up_replaces_the_configs_share_and_a_hold_is_scaled():
+    base = {"train": {"steps": 240, "global_batch": 8}, "optim": {"warmup_fraction": 0.1, "hold_steps": 100}}
+    config = load_config(base, ["sweep.space.optim.warmup_steps={choice: [5, 100]}"])
+    ladder = AshaRungs.of(config, 240, Space(config))
+    assert ladder.rungs == (960,)
+    assert ladder.trial_config(config, {"train.global_batch": 32}, "here").optim.hold_steps == 25
