@@ -16,7 +16,8 @@ from children import Child
 
 from raymega.config.architecture import Architecture
 from raymega.data.batch import collate
-from raymega.model.flops import useful_flops
+from raymega.model.spec.flops import useful_flops
+from raymega.model.spec.model import ModelSpec
 
 HERE = Path(__file__).resolve().parent
 # glibc then keeps freed memory. It speeds the peers up, and raymega's ranks set the same for themselves.
@@ -115,7 +116,8 @@ class Trainer:
         size = self.config.train.global_batch
         indices = range(step * size, (step + 1) * size)
         batch = collate(self._data.samples(indices), indices)
-        return batch.num_tokens, useful_flops(Architecture.of(self.config, self.config.model.vocab_size), batch)
+        arch = Architecture.of(self.config, self.config.model.vocab_size)
+        return batch.num_tokens, useful_flops(ModelSpec.of(self.config.task, arch), batch)
 
     def _reports(self):
         lines = []

@@ -11,10 +11,11 @@ from raymega.data.stream import shuffled
 from raymega.data.tables import Table
 from raymega.data.tokenizer import Tokenizer, load_tokenizer
 from raymega.errors import ConfigError, DataError
+from raymega.model.head import Head, Scores
+from raymega.model.head import HeadLinear as Linear
+from raymega.model.head import HeadNorm as Norm
 from raymega.model.inputs import Inputs
-from raymega.model.layers import Linear, Norm
 from raymega.model.loss import token_losses
-from raymega.model.transformer import Head, Scores
 from raymega.tasks.task import Bert, Denoising, Gpt, Task
 from raymega.weights.runs import find_checkpoint, open_checkpoint
 from raymega.weights.source import Array

@@ -11,21 +11,24 @@ def one_step(job, kernels=None, mesh=None):
     engine = Engine(job, mesh or Mesh(), kernels)
     engine.initialise()
     measured = engine.forward_backward(engine.splitter.load(job.data.train, range(job.config.train.global_batch)))
-    return measured, {shard.name: shard.piece(shard.grad) for shard in engine.shards}
+    return measured, {shard.name: shard.slice_of(shard.grad) for shard in engine.shards}
 
 
 def gradients(job, size=1, kernels=None):
+    return assemble([one_step(job, kernels)] if size == 1 else on_ranks(size, _rank_step, job))
+
+
+def assemble(results):
     """Return what the step measured and each whole gradient, having checked that replicas agree to the bit."""
-    results = [one_step(job, kernels)] if size == 1 else on_ranks(size, _rank_step, job)
     whole = {}  # tied copies and replicas are compared with the one that owns each box
-    for _, pieces in results:
-        for name, piece in pieces.items():
-            whole.setdefault(name, torch.full(piece.shape, torch.nan, dtype=piece.data.dtype))
-            if piece.owned:
-                whole[name][piece.box] = piece.data.cpu()
-    for measured, pieces in results:
+    for _, slices in results:
+        for name, own in slices.items():
+            whole.setdefault(name, torch.full(own.shape, torch.nan, dtype=own.data.dtype))
+            if own.owned:
+                whole[name][own.box] = own.data.cpu()
+    for measured, slices in results:
         assert measured == results[0][0]
-        assert all(torch.equal(whole[name][piece.box], piece.data.cpu()) for name, piece in pieces.items())
+        assert all(torch.equal(whole[name][own.box], own.data.cpu()) for name, own in slices.items())
     return results[0][0], whole
 
 

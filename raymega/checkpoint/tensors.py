@@ -11,7 +11,7 @@ import torch
 
 from raymega.checkpoint.manifest import Manifest, Stored, StoredTensor, read_box
 from raymega.errors import CheckpointError
-from raymega.parallel.spec import TensorSlice
+from raymega.parallel.parameters import TensorSlice
 from raymega.storage.paths import StoragePath
 
 _DTYPES = {"F32": torch.float32, "F64": torch.float64}

@@ -15,6 +15,7 @@ from raymega.config.schema import Config, SweepConfig
 from raymega.display import say
 from raymega.errors import ConfigError
 from raymega.launch.train import train
+from raymega.model.spec.model import ModelSpec
 from raymega.prepare.demo_questions import write_demo_questions
 from raymega.prepare.demo_text import VOCAB_SIZE, prepare_demo_text
 from raymega.sweeps.sweep import sweep
@@ -69,7 +70,8 @@ def _choose(default: Config, presets: Mapping[str, Config], arguments: list[str]
     if "--preset" not in words:
         return default, words
     at = words.index("--preset")
-    if (name := "".join(words[at + 1 : at + 2])) not in presets:
+    name = words[at + 1] if at + 1 < len(words) else ""
+    if name not in presets:
         raise ConfigError(f"--preset needs one of {', '.join(presets)}" + (f"; not {name}" if name else ""))
     return presets[name], words[:at] + words[at + 2 :]
 
@@ -88,15 +90,15 @@ def _trial(config: Config, overrides: dict[str, Any]) -> Config:
         f"{trial.train.global_batch} x {trial.data.seq_len} tokens. For the real job, "
         f"add data.paths={'FILE' if trial.task.kind == 'squad' else 'PREFIX'}.",
     )
-    model, memory = Architecture.of(trial, VOCAB_SIZE), psutil.virtual_memory().available
-    layer = model.hidden_size * (4 * model.hidden_size + (3 if model.gated else 2) * model.ffn_size)
-    layer += (layer + 4 * model.hidden_size**2) * bool(model.num_decoder_layers)
-    needed = _BYTES_PER_PARAMETER * layer * model.num_layers
+    spec = ModelSpec.of(trial.task, Architecture.of(trial, VOCAB_SIZE))
+    num_layers = len(spec.blocks)
+    needed = _BYTES_PER_PARAMETER * sum(block.size for block in spec.all_blocks)
+    memory = psutil.virtual_memory().available
     if needed > 0.6 * memory and "model.num_layers" not in overrides:
-        layers = 2 if 2 * needed / model.num_layers < 0.6 * memory else 1  # the same each time, so that a rerun resumes
+        layers = 2 if 2 * needed / num_layers < 0.6 * memory else 1  # the same each time, so that a rerun resumes
         say(
             f"The model needs about {needed / 2**30:.0f} GiB to train, too much for this machine, "
-            f"so the trial shrinks it from {model.num_layers} layers to {layers}.",
+            f"so the trial shrinks it from {num_layers} layers to {layers}.",
         )
         trial = load_config(trial, {"model.num_layers": layers})
     return with_demo_text(trial)

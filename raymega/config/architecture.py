@@ -7,6 +7,7 @@ from typing import Any
 from raymega.config.decode import encode
 from raymega.config.schema import Activation, Config, ModelConfig, Norm, NormPlacement, Positions
 from raymega.errors import ConfigError
+from raymega.integers import ceil_div, round_up
 
 _COMMON = {
     "num_layers": 4,
@@ -46,7 +47,7 @@ _TASK_STYLES = {"bert": "megatron-bert", "ul2": "ul2"}  # where they differ from
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """What the model is built from. `ModelConfig` explains each field but the last two, which the task fixes."""
+    """The settings of one model. `ModelConfig` explains each, but the task fixes `causal` and `num_token_types`."""
 
     num_layers: int
     num_decoder_layers: int | None
@@ -106,7 +107,8 @@ def fill_model(config: Config) -> ModelConfig:
         )
     values.setdefault("head_size", hidden // heads)
     values.setdefault("num_kv_heads", heads)
-    values.setdefault("ffn_size", 64 * -(-hidden // 24) if values["activation"].endswith("glu") else 4 * hidden)
+    gated_width = round_up(ceil_div(8 * hidden, 3), 64)  # about as many parameters as an ungated 4 x hidden
+    values.setdefault("ffn_size", gated_width if values["activation"].endswith("glu") else 4 * hidden)
     if config.task.network == "encoder-decoder":
         values.setdefault("num_decoder_layers", values["num_layers"])
     by_positions: dict[str, dict[str, Any]] = {

@@ -56,46 +56,47 @@ def unfilled(config: Config) -> dict[str, Any]:
 
 def check_model(config: Config) -> None:
     """The part of `check` that depends on the model's shape."""
-    model = Architecture.of(config, vocab_size=1)
-    _check_model(model, config.data.seq_len)
-    if model.num_decoder_layers and config.task.network != "encoder-decoder":
+    arch = Architecture.of(config, vocab_size=1)
+    _check_model(arch, config.data.seq_len)
+    if arch.num_decoder_layers and config.task.network != "encoder-decoder":
         raise ConfigError(f"task {config.task.kind} has no decoder; remove model.num_decoder_layers")
-    if getattr(config.task, "reset_positions", False) and model.positions == "relative":
+    if getattr(config.task, "reset_positions", False) and arch.positions == "relative":
         raise ConfigError("task.reset_positions has no effect with model.positions=relative; remove it")
-    _check_layout(config, model)
+    _check_layout(config, arch)
 
 
-def _check_model(model: Architecture, seq_len: int) -> None:
-    if model.num_heads % model.num_kv_heads:
+def _check_model(arch: Architecture, seq_len: int) -> None:
+    if arch.num_heads % arch.num_kv_heads:
         raise ConfigError(
-            f"model.num_kv_heads={model.num_kv_heads} does not divide model.num_heads={model.num_heads}; "
-            f"use one of {divisors(model.num_heads)}"
+            f"model.num_kv_heads={arch.num_kv_heads} does not divide model.num_heads={arch.num_heads}; "
+            f"use one of {divisors(arch.num_heads)}"
         )
-    if model.max_positions is not None and model.max_positions < seq_len:
+    if arch.max_positions is not None and arch.max_positions < seq_len:
         raise ConfigError(
-            f"data.seq_len={seq_len} is above model.max_positions={model.max_positions}; lower it, or raise that"
+            f"data.seq_len={seq_len} is above model.max_positions={arch.max_positions}; lower it, or raise that"
         )
-    if model.positions == "rotary" and model.head_size % 2:
-        raise ConfigError(f"rotary positions need an even head size, not {model.head_size}; set model.head_size")
+    if arch.positions == "rotary" and arch.head_size % 2:
+        raise ConfigError(f"rotary positions need an even head size, not {arch.head_size}; set model.head_size")
     for key in ("rotary_base", "relative_buckets", "relative_max_distance"):
-        if model.positions != (positions := key.partition("_")[0]) and getattr(model, key) is not None:
+        positions = key.partition("_")[0]
+        if arch.positions != positions and getattr(arch, key) is not None:
             raise ConfigError(f"model.{key} has no effect here; remove it, or set model.positions={positions}")
-    if model.relative_buckets and (model.relative_max_distance or 0) <= model.relative_buckets // 2:
+    if arch.relative_buckets and (arch.relative_max_distance or 0) <= arch.relative_buckets // 2:
         raise ConfigError("model.relative_max_distance must be above half of model.relative_buckets; raise it")
-    if not model.embedding_residual and model.norm_placement == "post":
+    if not arch.embedding_residual and arch.norm_placement == "post":
         raise ConfigError("model.embedding_residual=false needs model.norm_placement=pre")
 
 
-def _check_layout(config: Config, model: Architecture) -> None:
+def _check_layout(config: Config, arch: Architecture) -> None:
     tensor = config.layout.tensor
     for key in ("num_heads", "num_kv_heads", "ffn_size"):
-        if getattr(model, key) % tensor:
+        if getattr(arch, key) % tensor:
             raise ConfigError(
-                f"layout.tensor={tensor} does not divide model.{key}={getattr(model, key)}; "
-                f"use one of {divisors(math.gcd(model.num_kv_heads, model.ffn_size))}"
+                f"layout.tensor={tensor} does not divide model.{key}={getattr(arch, key)}; "
+                f"use one of {divisors(math.gcd(arch.num_kv_heads, arch.ffn_size))}"
             )
     layout, workers = config.layout, config.cluster.workers
-    num_layers = model.num_layers + (model.num_decoder_layers or 0)
+    num_layers = arch.num_layers + (arch.num_decoder_layers or 0)
     if layout.pipeline * layout.interleave > num_layers + 2:
         raise ConfigError(
             f"layout.pipeline={layout.pipeline} x layout.interleave={layout.interleave} is more stages than the "
@@ -106,7 +107,9 @@ def _check_layout(config: Config, model: Architecture) -> None:
     if layout.zero == 0 and layout.shard_size is not None:
         raise ConfigError("layout.shard_size has no effect with layout.zero=0; remove one of them")
     replica = layout.replica_size
-    what = f"layout.tensor={tensor}" + f" x layout.pipeline={layout.pipeline}" * (layout.pipeline > 1)
+    what = f"layout.tensor={tensor}"
+    if layout.pipeline > 1:
+        what += f" x layout.pipeline={layout.pipeline}"
     if isinstance(workers, int) and workers % replica:
         raise ConfigError(
             f"cluster.workers={workers} is not a multiple of {what}; "

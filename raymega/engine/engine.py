@@ -11,24 +11,25 @@ from torch import Tensor
 
 from raymega.data.batch import BatchSplitter, MicroBatch
 from raymega.engine.process import choose_micro_batch
-from raymega.engine.stages import build_stages, count_parameters
 from raymega.engine.stopwatch import Stopwatch
 from raymega.errors import CheckpointError, UserError
+from raymega.integers import ceil_div
 from raymega.job.job import Job
 from raymega.job.kernels import choose_kernels
 from raymega.keys import derive
-from raymega.model.flops import useful_flops
-from raymega.model.init import initialise
+from raymega.model.aux_losses import AuxLosses
+from raymega.model.head import Scores
 from raymega.model.inputs import DropoutPlan, to_inputs
 from raymega.model.kernels.choice import Kernels
 from raymega.model.layers import VocabParallelEmbedding, casting_once
-from raymega.model.loss import MISUSED_OBJECTIVE, count_misuses, watching_objectives
-from raymega.model.transformer import Activations, Scores, Transformer
-from raymega.optim.layerwise import OPTIMIZERS
-from raymega.optim.norms import squared_norms
-from raymega.parallel.mesh import Mesh, to_device
-from raymega.parallel.sharding import ParamShard, ShardedModel
-from raymega.parallel.spec import TensorSlice
+from raymega.model.loss import MISUSED_OBJECTIVE, ObjectiveUse, count_misuses, watching_objectives
+from raymega.model.spec.flops import useful_flops
+from raymega.model.spec.stages import cut_stages
+from raymega.model.transformer import Activations, Transformer
+from raymega.optim.optimizer import build_optimizer, squared_norms
+from raymega.parallel.mesh import Group, Mesh, to_device
+from raymega.parallel.parameters import ParamShard, TensorSlice, specs_of
+from raymega.parallel.sharding import ShardedModel
 
 if TYPE_CHECKING:
     from raymega.parallel.pipeline import Pipeline
@@ -53,28 +54,56 @@ def total_loss(losses: dict[str, float]) -> float:
     return sum(loss for term, loss in losses.items() if "/" not in term)  # those are parts of other terms
 
 
-def _means(terms: Sequence[str], sums: Sequence[float], counts: Sequence[float]) -> dict[str, float]:
-    return {term: total / count for term, total, count in zip(terms, sums, counts, strict=False) if count}
+def build_stages(job: Job, tp_group: Group, kernels: Kernels) -> list[Transformer]:
+    """Return every pipeline stage of the model. They have no storage yet."""
+    head = job.task.head(job.arch, tp_group, kernels)
+    recompute = job.config.layout.recompute
+    return [
+        Transformer(job.spec, head, tp_group, kernels, recompute, units) for units in cut_stages(job.config, job.spec)
+    ]
+
+
+def count_parameters(stages: Sequence[Transformer]) -> int:
+    """Unlike `ModelSpec.size`, this includes a head of the user's own."""
+    specs = {name: spec for stage in stages for name, spec in specs_of(stage).items()}
+    return sum(spec.size for spec in specs.values())
+
+
+@dataclass
+class _LossTerms:
+    """The terms of one step's loss: the head's, then the blocks' auxiliary ones. Each tensor is [terms]."""
+
+    names: list[str]
+    counts: Tensor  # over the global batch: targets for the head's terms, samples for the others
+    weights: Tensor  # the factor of each term's sum in the objective
+    sums: Tensor  # the part of each sum that this rank reports
 
 
 class Engine:
     def __init__(self, job: Job, mesh: Mesh, kernels: Kernels | None = None) -> None:
-        self.job, self.mesh, self.seed, layout = job, mesh, job.config.train.seed, job.config.layout
-        self.kernels = kernels = replace(kernels or choose_kernels(job, mesh.device), tensor=mesh.tp_group)
-        stages = build_stages(job, mesh.tp_group, kernels)
-        self.num_parameters = count_parameters(stages)
-        self.stages = {index: stages[index] for index in range(mesh.pp_group.rank, len(stages), mesh.pp_group.size)}
+        self.job = job
+        self.mesh = mesh
+        self.seed = job.config.train.seed
+        self.kernels = replace(kernels or choose_kernels(job, mesh.device), tp_group=mesh.tp_group)
+        layout = job.config.layout
+
+        all_stages = build_stages(job, mesh.tp_group, self.kernels)
+        self.num_parameters = count_parameters(all_stages)
+        own = range(mesh.pp_group.rank, len(all_stages), mesh.pp_group.size)
+        self.stages = {index: all_stages[index] for index in own}
         blocks = {index: stage.all_blocks for index, stage in self.stages.items()}
-        dtypes = (torch.promote_types(kernels.dtype, torch.float32), kernels.dtype)
-        self.sharded = ShardedModel(stages, blocks, mesh, dtypes, layout.zero, keep_casts=layout.recompute != "full")
+        self.sharded = ShardedModel(
+            all_stages, blocks, mesh, self.kernels.dtype, layout.zero, keep_casts=layout.recompute != "full"
+        )
         self.shards = self.sharded.shards
-        modules = (module for stage in self.stages.values() for module in stage.modules())
-        self._vocabularies = [module for module in modules if isinstance(module, VocabParallelEmbedding)]
-        self.optimizer = OPTIMIZERS[job.config.optim.kind](self.shards, job.config.optim, mesh.stage_group)
+        self.optimizer = build_optimizer(self.shards, job.config.optim, mesh.stage_group)
+
         self.splitter = BatchSplitter(mesh.dp_group.rank, mesh.dp_group.size, self._agree_on_micro_batch())
         self.stopwatch = Stopwatch(mesh.device)
+        modules = (module for stage in self.stages.values() for module in stage.modules())
+        self._vocabularies = [module for module in modules if isinstance(module, VocabParallelEmbedding)]
         self._dropout = DropoutPlan(derive(self.seed, "dropout"), job.arch.hidden_size, job.arch.num_heads)
-        self._pipeline = self._connect(stages) if len(stages) > 1 else None
+        self._pipeline = self._build_pipeline(all_stages) if len(all_stages) > 1 else None
         # Every rank of a replica loads the batch, and every rank of its last stage has the loss. One reports them.
         self._reports = mesh.tp_group.rank == 0 and mesh.pp_group.rank == mesh.pp_group.size - 1
 
@@ -85,10 +114,10 @@ class Engine:
         return model
 
     def initialise(self, heartbeat: Callable[[], None] = lambda: None) -> None:
-        """Load the first weights that `model.init_from` has, and draw the others."""
+        """Load the weights that `model.init_from` has, and draw the others."""
 
         def draw(shard: ParamShard) -> None:
-            initialise(shard, self.seed)
+            shard.initialise(self.seed)
             heartbeat()
 
         if self.job.initial_weights is not None:
@@ -100,10 +129,11 @@ class Engine:
                 draw(shard)
 
     def state(self) -> dict[str, TensorSlice]:
-        """Return live views of the weights and the optimizer's moments. Loading fills them in place."""
-        state = {f"weights/{shard.name}": shard.piece(shard.weight) for shard in self.shards}
-        for kind, moments in self.optimizer.moments.items():
-            state |= {f"{kind}/{shard.name}": shard.piece(moments[shard.name]) for shard in self.shards}
+        """Return live views of the weights and the optimizer's state. Loading fills them in place."""
+        shards = {shard.name: shard for shard in self.shards}
+        state = {f"weights/{name}": shard.slice_of(shard.weight) for name, shard in shards.items()}
+        for kind, tensors in self.optimizer.state.items():
+            state |= {f"{kind}/{name}": shards[name].slice_of(tensor) for name, tensor in tensors.items()}
         return state
 
     def forward_backward(
@@ -119,23 +149,12 @@ class Engine:
         caller add up its own numbers in the same message. `heartbeat` is called after each forward pass.
         """
         self.sharded.prepare()
-        terms = list(batches[0].counts)
-        counts = self.mesh.dp_group.sum(self._vector([sum(batch.counts[term] for batch in batches) for term in terms]))
-        weights = scale / counts.clamp(min=1)
-        sums = torch.zeros_like(counts)
+        terms = self._count_targets(batches, scale)
 
-        def forward(stage: int, number: int, carry: Activations) -> Activations:
-            batch = batches[number]
-            with self.stopwatch("forward"):
-                output = self._forward(stage, batch, weights * (not batch.filler), carry)
+        def forward(stage: int, number: int, received: Activations) -> Activations:
+            outputs = self._forward(stage, batches[number], terms, received)
             heartbeat()
-            if not isinstance(output, Scores):
-                return output
-            if not output.objective.requires_grad:
-                raise UserError("the objective of the task's head has no gradient; do not detach it")
-            if not batch.filler:
-                sums.add_(torch.stack([output.sums[term].detach() for term in terms]))
-            return (output.objective,)
+            return outputs
 
         with (
             self.stopwatch("passes"),
@@ -144,92 +163,155 @@ class Engine:
         ):
             if self._pipeline is not None:
                 self._pipeline.run(forward, len(batches))
-            for number in range(len(batches) if self._pipeline is None else 0):
-                (objective,) = forward(0, number, ())
-                self.sharded.before_backward(0, last=number == len(batches) - 1)
-                objective.backward()
-            self.sharded.complete_gradients()
-        work = [sum(b.num_tokens for b in batches), sum(useful_flops(self.job.arch, b) for b in batches)]
-        once = torch.cat([self._vector(work), sums, counts * (self.mesh.dp_group.rank == 0)]) * self._reports
+            else:
+                for number in range(len(batches)):
+                    (objective,) = forward(0, number, ())
+                    self.sharded.before_backward(0, last=number == len(batches) - 1)
+                    objective.backward()
+            self.sharded.finalize_gradients()
         with self.stopwatch("totals"):
-            # Negative for a fault, since a dry run reads 1 for every total.
-            soundness = -count_misuses(uses).double()[None] if uses else self._vector([0.0])
-            totals = self.mesh.world.sum(torch.cat([soundness, self._squared_norm()[None], once, self._vector(shared)]))
-            sound, squared, tokens, flops, *rest = totals.tolist()
-        if sound < 0:
-            raise UserError(MISUSED_OBJECTIVE)
-        losses = _means(terms, rest, rest[len(terms) :])
-        return Measured(losses, math.sqrt(squared) / scale, round(tokens), flops, rest[2 * len(terms) :])
+            return self._all_reduce_totals(batches, terms, uses, scale, shared)
 
     def update(self, lr: float, number: int, grad_norm: float, scale: float = 1.0) -> None:
         """Unscale and clip the gradients, and apply update `number`."""
+        if not self.optimizer.shards:
+            return  # a pipeline stage whose parameters are all frozen
         limit = self.job.config.optim.clip_grad
-        factor = min(1.0, limit / (grad_norm + 1e-6) if limit else 1.0) / scale
+        clip = min(1.0, limit / (grad_norm + 1e-6)) if limit else 1.0
+        factor = clip / scale
         with self.stopwatch("optimizer"):
             if factor != 1:
-                torch._foreach_mul_([shard.grad for shard in self.shards], factor)
+                torch._foreach_mul_([shard.grad for shard in self.optimizer.shards], factor)
             self.optimizer.step(lr, number)
 
     @torch.no_grad()
     def evaluate(self, batches: Iterable[MicroBatch]) -> tuple[dict[str, float], dict[int, Any]]:
-        """Return the mean of each term that had targets, and this rank's predictions. Collective over the world."""
+        """Return the mean of each of the head's terms, and this rank's predictions. Collective over the world."""
         self.sharded.prepare()
-        totals, terms, predictions = self._vector([0.0]), [], dict[int, Any]()
+        names: list[str] = []
+        predictions: dict[int, Any] = {}
+        totals = self._vector([0.0])  # becomes [2, terms]: the sums and the counts
         for batch in batches:
-            terms = list(batch.counts)
-            scores, sums = self._infer(batch), self._vector([0.0] * len(terms))
+            names = list(batch.counts)
+            scores = self._infer(batch)
             if scores is not None and self._reports and not batch.filler:
-                sums = torch.stack([scores.sums[term] for term in terms]).double()
+                sums = torch.stack([scores.sums[name] for name in names]).double()
+                totals = totals + torch.stack([sums, self._vector(list(batch.counts.values()))])
                 predictions.update(zip(batch.indices, scores.predictions, strict=False))
-            totals = totals + torch.stack([sums, self._vector(list(batch.counts.values())) * self._reports])
+            else:
+                totals = totals.expand(2, len(names))
         self.sharded.release()
-        return _means(terms, *self.mesh.world.sum(totals).tolist()), predictions
+        return _means(names, *self.mesh.world.sum(totals).tolist()), predictions
+
+    def _count_targets(self, batches: Sequence[MicroBatch], scale: float) -> _LossTerms:
+        """Count over the global batch, so that micro-batches' gradients simply add. Collective over the replicas."""
+        own = {name: sum(batch.counts[name] for batch in batches) for name in batches[0].counts}
+        for name in self.job.spec.aux_losses:
+            own[name] = sum(len(batch.indices) for batch in batches if not batch.filler)
+        counts = self.mesh.dp_group.sum(self._vector(list(own.values())))
+        return _LossTerms(list(own), counts, weights=scale / counts.clamp(min=1), sums=torch.zeros_like(counts))
+
+    def _forward(self, stage: int, batch: MicroBatch, terms: _LossTerms, received: Activations) -> Activations:
+        """Return what the next stage takes or, from the last, the objective."""
+        with self.stopwatch("forward"):
+            if self.kernels.attention == "padded":
+                self._reseed(stage, batch)
+            inputs = to_inputs(batch, self.kernels, self._dropout)
+            weights = torch.zeros_like(terms.weights) if batch.filler else terms.weights.clone()
+            head_weights = dict(zip(batch.counts, weights, strict=False))
+            aux_weight = weights[-1] if self.job.spec.aux_losses else None  # they all have the same
+            output, aux_losses = self.stages[stage](inputs, head_weights, received, aux_weight)
+        if not batch.filler:
+            self._add_losses(terms, batch, output, aux_losses)
+        if not isinstance(output, Scores):
+            return output
+        if not output.objective.requires_grad:
+            raise UserError("the objective of the task's head has no gradient; do not detach it")
+        return (output.objective,)
+
+    def _reseed(self, stage: int, batch: MicroBatch) -> None:
+        """torch's attention draws from torch's generator, so a replay on the same layout needs it reseeded."""
+        reseed = torch.cuda.manual_seed if self.mesh.device.type == "cuda" else torch.default_generator.manual_seed
+        reseed(derive(self.seed, "fused", batch.indices.start, stage, self.mesh.tp_group.rank))
+
+    def _add_losses(
+        self, terms: _LossTerms, batch: MicroBatch, output: Scores | Activations, aux_losses: AuxLosses
+    ) -> None:
+        if isinstance(output, Scores) and self._reports:
+            terms.sums[: len(batch.counts)].add_(torch.stack([output.sums[name].detach() for name in batch.counts]))
+        tp_group = self.mesh.tp_group
+        if tp_group.sequence_parallel or tp_group.rank == 0:
+            for name, loss in aux_losses.items():
+                terms.sums[terms.names.index(name)].add_(loss)
+
+    def _all_reduce_totals(
+        self,
+        batches: Sequence[MicroBatch],
+        terms: _LossTerms,
+        uses: Sequence[ObjectiveUse],
+        scale: float,
+        shared: Sequence[float],
+    ) -> Measured:
+        """Add up all that the ranks must agree on, in one message. Collective over the world."""
+        work = [0.0, 0.0]
+        if self._reports:
+            work = [sum(b.num_tokens for b in batches), sum(useful_flops(self.job.spec, b) for b in batches)]
+        counts = terms.counts if self.mesh.world.rank == 0 else torch.zeros_like(terms.counts)
+        # Negative for a fault, since a dry run reads 1 for every total.
+        soundness = -count_misuses(uses).double()[None] if uses else self._vector([0.0])
+        own = [soundness, self._squared_grad_norm()[None], self._vector(work), terms.sums, counts, self._vector(shared)]
+        sound, squared_norm, tokens, flops, *rest = self.mesh.world.sum(torch.cat(own)).tolist()
+        if sound < 0:
+            raise UserError(MISUSED_OBJECTIVE)
+        num_terms = len(terms.names)
+        losses = _means(terms.names, rest[:num_terms], rest[num_terms : 2 * num_terms])
+        return Measured(losses, math.sqrt(squared_norm) / scale, round(tokens), flops, rest[2 * num_terms :])
+
+    def _squared_grad_norm(self) -> Tensor:
+        owned = [shard for shard in self.optimizer.shards if shard.owned and shard.original and shard.weight.numel()]
+        return squared_norms([shard.grad for shard in owned]).sum() if owned else self._vector([0.0])[0]
+
+    def _infer(self, batch: MicroBatch) -> Scores | None:
+        """Pass one micro-batch down the stages. With no backward there is one order, so this needs no schedule."""
+        pp_group = self.mesh.pp_group
+        weights = dict(zip(batch.counts, self._vector([1.0] * len(batch.counts)), strict=True))
+        inputs = to_inputs(batch, self.kernels, None)
+        for index, stage in self.stages.items():
+            received = tuple(self._empty_activations(rows) for rows in stage.received_rows(inputs))
+            for tensor in received:
+                dist.recv(tensor, group=pp_group.handle, group_src=(index - 1) % pp_group.size)
+            with self.stopwatch.within("forward"):
+                output, _ = stage(inputs, weights, received)
+            if isinstance(output, Scores):
+                return output
+            for tensor in output:
+                dist.send(tensor.contiguous(), group=pp_group.handle, group_dst=(index + 1) % pp_group.size)
+        return None
 
     def _agree_on_micro_batch(self) -> int:
-        """Nodes may differ, but every rank must cut a batch alike. Collective over the world."""
+        """Nodes may differ, but every rank must cut a batch alike, so take the least. Collective over the world."""
         own = choose_micro_batch(self.job, self.mesh, self.kernels)
         if self.job.config.layout.micro_batch != "auto":
             return own
         return round(-self.mesh.world.max(self._vector([-own])).tolist()[0])
 
-    def _infer(self, batch: MicroBatch) -> Scores | None:
-        """Pass one micro-batch down the stages. With no backward there is one order, so this needs no schedule."""
-        group, weights = self.mesh.pp_group, self._vector([1.0] * len(batch.counts))
-        inputs = to_inputs(batch, self.kernels, None)
-        for index, stage in self.stages.items():
-            rows = stage.carried_rows(inputs)
-            carry = tuple(weights.new_empty(n, self.job.arch.hidden_size, dtype=self.kernels.dtype) for n in rows)
-            for part in carry:
-                dist.recv(part, group=group.handle, group_src=(index - 1) % group.size)
-            with self.stopwatch.within("forward"):
-                output = stage(inputs, dict(zip(batch.counts, weights, strict=True)), carry)
-            if isinstance(output, Scores):
-                return output
-            for part in output:
-                dist.send(part.contiguous(), group=group.handle, group_dst=(index + 1) % group.size)
-        return None
-
-    def _forward(self, stage: int, batch: MicroBatch, weights: Tensor, carry: Activations) -> Scores | Activations:
-        if self.kernels.attention == "padded":
-            # That kernel draws from torch's generator, so a replay on the same layout needs it reseeded.
-            reseed = torch.cuda.manual_seed if self.mesh.device.type == "cuda" else torch.default_generator.manual_seed
-            reseed(derive(self.seed, "fused", batch.indices.start, stage, self.mesh.tp_group.rank))
-        inputs = to_inputs(batch, self.kernels, self._dropout)
-        return self.stages[stage](inputs, dict(zip(batch.counts, weights, strict=True)), carry)
-
-    def _connect(self, stages: Sequence[Transformer]) -> "Pipeline":
+    def _build_pipeline(self, stages: Sequence[Transformer]) -> "Pipeline":
         from raymega.parallel.pipeline import Pipeline  # slow to import
 
-        config, tensor = self.job.config, self.mesh.tp_group
-        samples = min(self.splitter.micro_batch, -(-config.train.global_batch // self.mesh.dp_group.size))
-        rows = self.kernels.rounded(samples * config.data.seq_len) // (tensor.size if tensor.splits_rows else 1)
-        boundary = torch.empty(rows, self.job.arch.hidden_size, dtype=self.kernels.dtype, device=self.mesh.device)
-        widths = [stage.num_carried for stage in stages]
-        return Pipeline(self.mesh, widths, boundary.requires_grad_(), self.sharded.before_backward)
+        config = self.job.config
+        samples = min(self.splitter.micro_batch, ceil_div(config.train.global_batch, self.mesh.dp_group.size))
+        rows = self.kernels.rounded(samples * config.data.seq_len) // self.mesh.tp_group.row_parts
+        boundary = self._empty_activations(rows).requires_grad_()
+        num_received = [stage.stage.num_received for stage in stages]
+        return Pipeline(self.mesh, num_received, boundary, self.sharded.before_backward)
 
-    def _squared_norm(self) -> Tensor:
-        grads = [shard.grad for shard in self.shards if shard.owned and shard.original and shard.weight.numel()]
-        return squared_norms(grads).sum() if grads else self._vector([0.0])[0]
+    def _empty_activations(self, rows: int) -> Tensor:
+        return torch.empty(rows, self.job.arch.hidden_size, dtype=self.kernels.dtype, device=self.mesh.device)
 
     def _vector(self, values: Sequence[float]) -> Tensor:
         return to_device(torch.tensor(values, dtype=torch.float64), self.mesh.device)
+
+
+def _means(names: Sequence[str], sums: Sequence[float], counts: Sequence[float]) -> dict[str, float]:
+    """A term that had no targets is left out."""
+    return {name: total / count for name, total, count in zip(names, sums, counts, strict=True) if count}

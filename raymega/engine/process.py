@@ -28,7 +28,7 @@ def choose_micro_batch(job: Job, mesh: Mesh, kernels: Kernels) -> int:
         return given
     gpu = mesh.device.type == "cuda"
     capacity = torch.cuda.get_device_properties(mesh.device).total_memory if gpu else memory_per_worker(mesh.world.size)
-    return fit_micro_batch(Footprint(job.config, job.arch, gpu, kernels), mesh.dp_group.size, capacity)
+    return fit_micro_batch(Footprint(job.config, job.spec, gpu, kernels), mesh.dp_group.size, capacity)
 
 
 def peak_memory_bytes(device: torch.device) -> int:

@@ -15,7 +15,7 @@ from raymega.errors import LostFolder
 from raymega.job.messages import Heartbeat, Link, ShardWritten
 from raymega.job.progress import Progress
 from raymega.parallel.mesh import Group
-from raymega.parallel.spec import TensorSlice
+from raymega.parallel.parameters import TensorSlice
 from raymega.storage.retry import with_retries
 
 

@@ -14,6 +14,7 @@ from raymega.job.kernels import OptionalKernel, check_device, choose_kernels, wi
 from raymega.model.kernels.choice import Kernels
 from raymega.model.kernels.compare import AttentionCase, compare_attention, compare_compiled
 from raymega.model.sizes import LARGEST_HEAD, LARGEST_TILE
+from raymega.model.spec.blocks import AttentionSpec
 from raymega.parallel.mesh import Mesh
 
 _NAMES: dict[OptionalKernel, str] = {
@@ -35,7 +36,8 @@ def verify_kernels(job: Job, mesh: Mesh, heartbeat: Callable[[], None] = lambda:
     gpu = mesh.device.type == "cuda"
     check_device(job.config, gpu)
     chosen = kernels = choose_kernels(job, mesh.device)
-    failures, passed = [], set[tuple[OptionalKernel, AttentionCase | None]]()
+    failures = []
+    passed: set[tuple[OptionalKernel, AttentionCase | None]] = set()
     # Doing without one part gives another more to do, which must then be checked too.
     while pending := [(part, case) for part, case in _uses(job, kernels) if (part, case) not in passed]:
         part = pending[0][0]
@@ -84,19 +86,22 @@ def _check(job: Job, kernels: Kernels, part: OptionalKernel, case: AttentionCase
         _require_fit(job, kernels.device)
 
 
-def _attention_cases(job: Job) -> Iterator[AttentionCase]:
-    """Yield the model's kinds of attention, as it trains and as it is evaluated."""
-    model, parts = job.arch, job.config.layout.tensor
+def _attention_cases(job: Job) -> list[AttentionCase]:
+    """Return the model's kinds of attention, as it trains and as it is evaluated."""
+    tp_size = job.config.layout.tensor
     longest = min(job.config.data.seq_len, 2 * LARGEST_TILE + 1)
     lengths = (1, longest, longest // 3 + 1)
-    heads = (model.num_heads // parts, model.num_kv_heads // parts, model.head_size)
-    for rate in dict.fromkeys([model.attention_dropout, 0.0]):
-        case = AttentionCase(lengths, *heads, model.attention_scale, rate=rate)
-        yield replace(case, causal=model.causal, bias=model.positions == "relative")
-        if model.num_decoder_layers:
-            yield replace(case, causal=True, bias=model.positions == "relative")
-            yield replace(case, key_lengths=(*lengths[1:], lengths[0]))
-            yield replace(case, key_lengths=(LARGEST_TILE - 2, 1, 1))  # only the queries have rows of padding
+    cases = []
+    for spec in job.spec.find(AttentionSpec).values():
+        heads = (spec.num_heads // tp_size, spec.num_kv_heads // tp_size, spec.head_size)
+        for rate in (spec.dropout, 0.0):
+            case = AttentionCase(lengths, *heads, spec.scale, rate=rate)
+            if spec.cross:
+                cases.append(replace(case, key_lengths=(*lengths[1:], lengths[0])))
+                cases.append(replace(case, key_lengths=(LARGEST_TILE - 2, 1, 1)))  # only queries have rows of padding
+            else:
+                cases.append(replace(case, causal=spec.causal, window=spec.window, bias=spec.relative_bias))
+    return list(dict.fromkeys(cases))
 
 
 def _require_fit(job: Job, device: torch.device) -> None:

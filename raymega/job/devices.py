@@ -62,7 +62,8 @@ def parse_devices(text: str) -> tuple[int, Device]:
     """Read `32xA100-80GB`. The count may be left out, and so may the memory of a device that comes in one size."""
     match = re.fullmatch(r"(?:(\d{1,9})\s*[x*]\s*)?(.*)", text.strip(), re.IGNORECASE | re.DOTALL)
     assert match is not None
-    count, name = int(match[1] or 1), match[2].upper()
+    count = int(match[1] or 1)
+    name = match[2].upper()
     if not 1 <= count <= _MOST_DEVICES:
         raise UserError(f"--devices {text} must count from 1 to {_MOST_DEVICES:,} devices, as in 32xA100-80GB")
     if name == CPU.upper():

@@ -1,23 +1,22 @@
 """What each pipeline stage holds on one rank: its parameters, and what its forward keeps. Imports no torch."""
 
 import math
-from collections import Counter
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from raymega.config.architecture import Architecture
-from raymega.config.schema import BertTask, Config, DenoisingTask, SquadTask, TaskConfig
+from raymega.config.schema import BertTask, Config, DenoisingTask, SquadTask
 from raymega.job.kernels import choose_attention, takes_flash
-from raymega.model.sizes import CPU_CHUNK, GPU_CHUNK, QUERY_BLOCK, VOCAB_MULTIPLE
-from raymega.model.stages import cut_stages, num_units
-from raymega.weights.shapes import body_shapes, head_shapes
-from raymega.weights.source import OUTPUT, WORDS, Shape
+from raymega.model.sizes import CPU_CHUNK, GPU_CHUNK, QUERY_BLOCK
+from raymega.model.spec.blocks import AttentionSpec, BlockSpec, MlpSpec
+from raymega.model.spec.layers import NormSpec, Spec
+from raymega.model.spec.model import ModelSpec
+from raymega.model.spec.stages import StageSpec, cut_stages
+from raymega.optim.spec import OPTIMIZERS
 
 if TYPE_CHECKING:
     from raymega.model.kernels.choice import Kernels
 
-_SPLIT = (".query.", ".key.", ".value.", ".gate.", ".up.", ".output.weight", ".down.weight", "relative_bias.")
 _KEPT_BY_MLP = {"relu": 1, "gelu": 2, "gelu_tanh": 2, "reglu": 3, "swiglu": 4, "geglu": 4}  # tensors of its width
 
 
@@ -34,7 +33,8 @@ class Lengths:
         """A decoder's length varies from sample to sample; this is about its mean."""
         task, tokens = config.task, config.data.seq_len
         if isinstance(task, BertTask):
-            return cls(tokens, 0, 1 + min(task.max_predictions or tokens, max(1, round(task.mask_prob * tokens))))
+            masked = min(task.max_predictions or tokens, max(1, round(task.mask_prob * tokens)))
+            return cls(tokens, 0, 1 + masked)
         if isinstance(task, DenoisingTask):
             spans = task.mask_prob * (1 + 1 / task.mean_span)
             extreme = (task.mask_prob + task.extreme_mask_prob * (2 + 1 / task.mean_span)) / 3
@@ -47,130 +47,188 @@ class Lengths:
 
 
 @dataclass(frozen=True)
-class Stage:
-    """Parameters are counted in elements, after the tensor group has divided them; the rest in bytes for a sample."""
+class StageFootprint:
+    """Parameters are counted in elements, after tensor parallelism has divided them; the rest in bytes for a sample."""
 
-    units: range
+    spec: StageSpec
     blocks: tuple[int, ...]  # the parameters of each
     root: int  # the other parameters
     words: int  # of those, the embedding matrix
+    trained: int  # the parameters that have a gradient
+    state: int  # what the optimizer keeps for those
     kept: float  # from forward to backward
     working: float  # more, during one block's backward
-    carried: int  # tensors that it receives from the stage before, and passes to the next
 
     @property
     def parameters(self) -> int:
         return sum(self.blocks) + self.root
 
-
-def all_shapes(task: TaskConfig, model: Architecture) -> dict[str, Shape]:
-    heads = head_shapes(task, model).values()
-    return body_shapes(model) | {name: shape for part in heads for name, shape in part.items()}
+    @property
+    def num_crossing(self) -> int:
+        """The tensors that it receives from the stage before, and sends to the next."""
+        return self.spec.num_received + self.spec.num_sent
 
 
 class Footprint:
     """`ranks[r]` is the stages of pipeline rank `r`. Sizes follow the kernels that `choose_kernels` picks."""
 
-    def __init__(self, config: Config, model: Architecture, gpu: bool, kernels: "Kernels | None" = None) -> None:
+    def __init__(self, config: Config, model: ModelSpec, gpu: bool, kernels: "Kernels | None" = None) -> None:
         """`kernels` are those that passed their check, if that has been made."""
-        self.config, self.model, self.gpu, self.lengths = config, model, gpu, Lengths.of(config)
+        self.config = config
+        self.model = model
+        self.gpu = gpu
+        self.lengths = Lengths.of(config)
+        self.compute_bytes = {"fp16": 2, "bf16": 2, "fp64": 8}.get(config.train.precision, 4)  # of an activation
+        self.master_bytes = max(4, self.compute_bytes)  # of a weight
+        self._attention_kernel = kernels.attention if kernels else choose_attention(config, gpu)
+        self._flash = kernels.flash_attention if kernels else takes_flash(config, model.arch, gpu)
         layout = config.layout
-        self.compute = {"fp16": 2, "bf16": 2, "fp64": 8}.get(config.train.precision, 4)  # bytes of an activation
-        self.master = max(4, self.compute)  # and of a weight
-        self.attention, self.flash = choose_attention(config, gpu), takes_flash(config, model, gpu)
-        if kernels is not None:
-            self.attention, self.flash = kernels.attention, kernels.flash_attention
-        self.row_parts = layout.tensor if layout.sequence_parallel else 1
-        self.boundary = self.lengths.tokens * model.hidden_size * self.compute / self.row_parts
-        self._counts = _local_counts(config.task, model, layout.tensor)
-        stages = [self._stage(units) for units in cut_stages(config, model)]
+        self._tp_size = layout.tensor
+        self._row_parts = layout.tensor if layout.sequence_parallel else 1
+        self._row_bytes = model.arch.hidden_size * self.compute_bytes
+        self.boundary_bytes = self.lengths.tokens * self._row_bytes / self._row_parts  # of a sample, between stages
+        stages = [self._stage(StageSpec.of(model, units, model.head.tied)) for units in cut_stages(config, model)]
         self.ranks = [stages[rank :: layout.pipeline] for rank in range(layout.pipeline)]
 
     def logits(self, samples: int) -> float:
         """Return the bytes that the loss holds at once."""
         if isinstance(self.config.task, SquadTask):
             return 0
-        rows, hidden = samples * self.lengths.scored, self.model.hidden_size
+        rows = samples * self.lengths.scored
         chunk = rows / math.ceil(rows / (GPU_CHUNK if self.gpu else CPU_CHUNK))
-        # A GPU takes the vocabulary in one tile, so the logits, their exponentials and a gradient are all whole.
-        whole = chunk + hidden * (self.compute < self.master) + (chunk + hidden) * self.gpu
-        return whole * self._counts[WORDS] / hidden * self.compute
+        local_vocab, hidden = self.model.embeddings.words.weight.local_shape(self._tp_size)
+        per_vocab_row = chunk
+        if self.compute_bytes < self.master_bytes:
+            per_vocab_row += hidden  # the matrix in half precision
+        if self.gpu:  # which takes the vocabulary in one tile, so the exponentials and a gradient are whole too
+            per_vocab_row += chunk + hidden
+        return per_vocab_row * local_vocab * self.compute_bytes
 
-    def _stage(self, units: range) -> Stage:
-        model, counts, depth, end = self.model, self._counts, self.model.num_layers, num_units(self.model) - 1
-        layers = [unit - 1 for unit in units if 0 < unit < end]
-        embeds, last = 0 in units or depth in layers, end in units
-        tied = last and model.tied_head and not isinstance(self.config.task, SquadTask)
-        words = counts[WORDS] * (embeds or tied)
-        sizes = [self._block(layer) for layer in layers]
-        row = model.hidden_size * self.compute
-        kept = self.lengths.tokens * row * embeds + self.lengths.scored * row * 3 * last
-        working = self.lengths.tokens * (2 * model.ffn_size * self.compute / self.config.layout.tensor + 3 * row)
-        if self.attention == "triton" and model.positions == "relative":
-            # The bias's gradient: two fp32 rows of distances for each head and each tile of 32 queries.
-            heads, tokens = model.num_heads / self.config.layout.tensor, self.lengths.tokens
-            working += tokens / 32 * heads * 2 * (2 * tokens) * 4
+    def _stage(self, stage: StageSpec) -> StageFootprint:
+        lengths = self.lengths
+        kept_by_blocks = [self._block(layer, block) for layer, block in stage.blocks.items()]
+        kept_by_blocks += [self._decoder_block(block) for block in stage.decoder_blocks.values()]
+        working = max(self._working(block) for block in stage.all_blocks or [self.model.blocks[0]])
         if self.config.layout.recompute == "full":
-            rows = sum(self.lengths.tokens if layer < depth else self.lengths.decoder for layer in layers)
-            sizes, working = [rows * row / self.row_parts], working + max(sizes, default=0)
-        edges = (units.start, units.stop)
-        return Stage(
-            units,
-            blocks=tuple(counts["blocks" if layer < depth else "decoder_blocks"] for layer in layers),
-            root=words + counts["embeddings"] * embeds + counts["head"] * last,
-            words=words,
-            kept=kept + sum(sizes),
+            rows = len(stage.blocks) * lengths.tokens + len(stage.decoder_blocks) * lengths.decoder
+            kept = rows * self._row_bytes / self._row_parts
+            working += max(kept_by_blocks, default=0)
+        else:
+            kept = sum(kept_by_blocks)
+        if stage.embeds:
+            kept += lengths.tokens * self._row_bytes
+        if stage.head:
+            kept += 3 * lengths.scored * self._row_bytes
+
+        optimizer = self.config.optim.kind
+        blocks = [_count_elements(block, self._tp_size, optimizer) for block in stage.all_blocks]
+        others = [_count_elements(part, self._tp_size, optimizer) for part in stage.outside_blocks]
+        return StageFootprint(
+            stage,
+            blocks=tuple(block.parameters for block in blocks),
+            root=sum(part.parameters for part in others),
+            words=stage.embeddings.words.weight.local_size(self._tp_size) if stage.embeddings else 0,
+            trained=sum(part.trained for part in (*blocks, *others)),
+            state=sum(part.state for part in (*blocks, *others)),
+            kept=kept,
             working=working,
-            carried=sum(2 if 1 + depth < edge < end else 1 for edge in edges if 0 < edge <= end),
         )
 
-    def _block(self, layer: int) -> float:
+    def _working(self, block: BlockSpec) -> float:
+        tokens = self.lengths.tokens
+        working = tokens * (2 * self._mlp_row_bytes(block.mlp) + 3 * self._row_bytes)
+        if self._attention_kernel == "triton" and block.attention.relative_bias:
+            # The bias's gradient: two fp32 rows of distances for each head and each tile of 32 queries.
+            heads = block.attention.num_heads / self._tp_size
+            working += tokens / 32 * heads * 2 * (2 * tokens) * 4
+        return working
+
+    def _block(self, layer: int, block: BlockSpec) -> float:
         """Return the bytes that a block keeps for a sample."""
-        model, tokens, decoder = self.model, self.lengths.tokens, self.lengths.decoder
-        if layer >= model.num_layers:
-            attention = self._attention(decoder, decoder, causal=True) + self._attention(decoder, tokens, cross=True)
-            return attention + decoder * (3 * self._branch() + self._mlp())
-        narrows = layer == model.num_layers - 1 and isinstance(self.config.task, BertTask)
-        queries = self.lengths.scored if narrows and model.positions != "relative" else tokens
-        attention = self._attention(queries, tokens, model.causal)
-        return attention + tokens * self._branch() + queries * (self._branch() + self._mlp())
+        tokens = queries = self.lengths.tokens
+        if layer == len(self.model.blocks) - 1 and self.model.can_skip_rows and isinstance(self.config.task, BertTask):
+            queries = self.lengths.scored
+        attention = self._attention(block.attention, queries, tokens) + tokens * self._branch(block)
+        return attention + queries * (self._branch(block) + self._mlp(block.mlp))
 
-    def _branch(self) -> float:
+    def _decoder_block(self, block: BlockSpec) -> float:
+        assert block.cross_attention is not None
+        targets = self.lengths.decoder
+        attention = self._attention(block.attention, targets, targets)
+        attention += self._attention(block.cross_attention, targets, self.lengths.tokens)
+        return attention + targets * (3 * self._branch(block) + self._mlp(block.mlp))
+
+    def _branch(self, block: BlockSpec) -> float:
         """For a token: the norm's input and the dropout mask, then the layer's input, which is never divided."""
-        norm = self.compute if self.gpu else self.master * (2 if self.model.norm == "rmsnorm" else 1)
-        return self.model.hidden_size * ((norm + (self.model.dropout > 0)) / self.row_parts + self.compute)
+        divided = self._norm(block.mlp_norm)
+        if block.dropout:
+            divided += self.model.arch.hidden_size
+        return divided / self._row_parts + self._row_bytes
 
-    def _mlp(self) -> float:
-        return _KEPT_BY_MLP[self.model.activation] * self.model.ffn_size * self.compute / self.config.layout.tensor
+    def _norm(self, norm: NormSpec) -> float:
+        """For a token. A CPU widens the input, and its RMSNorm also keeps the result before the gain."""
+        if self.gpu:
+            return norm.features * self.compute_bytes
+        return norm.features * self.master_bytes * (1 if norm.bias else 2)
 
-    def _attention(self, queries: int, keys: int, causal: bool = False, cross: bool = False) -> float:
-        model, layout = self.model, self.config.layout
-        heads = model.num_heads / layout.tensor
-        biased = model.positions == "relative" and not cross
-        if self.attention == "triton" or (self.flash and not biased and not model.attention_dropout):
-            rows = 2 * (queries + keys * model.num_kv_heads / model.num_heads) * model.head_size * self.compute
-            return heads * (rows + 2 * queries * self.master)  # with each query's log-sum and dropout key
-        if self.attention == "padded":
-            # Samples of unequal length cost a packed copy of the output, and a padding mask spreads the bias over them.
-            mask = queries * keys * (biased and not causal)
-            return heads * (((2 if model.causal else 3) * queries + 2 * keys) * model.head_size + mask) * self.compute
-        rows = 2 * (queries + keys) * self.master + queries * self.compute * (self.compute < self.master)
-        seen = min(keys, (keys + QUERY_BLOCK) / 2) if causal else keys
-        weights = queries * seen * (self.master + (model.attention_dropout > 0)) * (layout.recompute != "selective")
-        return heads * (rows * model.head_size + weights)
+    def _mlp(self, mlp: MlpSpec) -> float:
+        return _KEPT_BY_MLP[mlp.activation] * self._mlp_row_bytes(mlp)
 
+    def _mlp_row_bytes(self, mlp: MlpSpec) -> float:
+        return mlp.up.weight.shape[0] * self.compute_bytes / self._tp_size
 
-@lru_cache(maxsize=64)
-def _local_counts(task: TaskConfig, model: Architecture, tensor: int) -> Counter[str]:
-    """Return one rank's elements of the words, the other embeddings, the head, and a block of each stack."""
-    counts, depths = Counter[str](), {"blocks": model.num_layers, "decoder_blocks": model.num_decoder_layers or 1}
-    for name, shape in all_shapes(task, model).items():
-        if name in (WORDS, OUTPUT, "head.bias"):
-            size = -(-shape[0] // (tensor * VOCAB_MULTIPLE)) * VOCAB_MULTIPLE * math.prod(shape[1:])
+    def _attention(self, attention: AttentionSpec, queries: int, keys: int) -> float:
+        flash = self._flash and not attention.relative_bias and not attention.dropout
+        if self._attention_kernel == "triton" or flash:
+            per_head = self._packed_head(attention, queries, keys)
+        elif self._attention_kernel == "padded":
+            per_head = self._padded_head(attention, queries, keys)
         else:
-            size = math.prod(shape) // (tensor if any(part in name for part in _SPLIT) else 1)
-        first = name.partition(".")[0]
-        counts[name if name == WORDS else first if first in (*depths, "embeddings") else "head"] += size
-    for stack, depth in depths.items():
-        counts[stack] //= depth
-    return counts
+            per_head = self._blockwise_head(attention, queries, keys)
+        inner_norms = keys * sum(self._norm(norm) for norm in _norms_in(attention))
+        return (attention.num_heads * per_head + inner_norms) / self._tp_size
+
+    def _packed_head(self, attention: AttentionSpec, queries: int, keys: int) -> float:
+        rows = 2 * (queries + keys * attention.num_kv_heads / attention.num_heads)
+        # With each query's log-sum and dropout key.
+        return rows * attention.head_size * self.compute_bytes + 2 * queries * self.master_bytes
+
+    def _padded_head(self, attention: AttentionSpec, queries: int, keys: int) -> float:
+        elements = 2 * (queries + keys) * attention.head_size
+        if not self.model.arch.causal:  # samples of unequal length cost a packed copy of the output
+            elements += queries * attention.head_size
+        if attention.relative_bias and not attention.causal:  # a padding mask spreads the bias over the samples
+            elements += queries * keys
+        return elements * self.compute_bytes
+
+    def _blockwise_head(self, attention: AttentionSpec, queries: int, keys: int) -> float:
+        kept: float = 2 * (queries + keys) * attention.head_size * self.master_bytes
+        if self.compute_bytes < self.master_bytes:
+            kept += queries * attention.head_size * self.compute_bytes
+        if self.config.layout.recompute != "selective":
+            seen = min(keys, (keys + QUERY_BLOCK) / 2) if attention.causal else keys
+            mask_bytes = 1 if attention.dropout else 0
+            kept += queries * seen * (self.master_bytes + mask_bytes)
+        return kept
+
+
+class _Elements(NamedTuple):
+    parameters: int
+    trained: int
+    state: int
+
+
+# The planner asks these two about every block, for hundreds of layouts.
+@lru_cache(maxsize=4096)
+def _count_elements(part: Spec, tp_size: int, optimizer: str) -> _Elements:
+    params = part.parameters.values()
+    return _Elements(
+        parameters=sum(param.local_size(tp_size) for param in params),
+        trained=sum(param.local_size(tp_size) for param in params if param.trainable),
+        state=sum(param.local_size(tp_size) * len(OPTIMIZERS[optimizer].state_names(param)) for param in params),
+    )
+
+
+@lru_cache(maxsize=1024)
+def _norms_in(attention: AttentionSpec) -> list[NormSpec]:
+    return list(attention.find(NormSpec).values())

@@ -18,6 +18,7 @@ from raymega.data.stream import Stream
 from raymega.errors import ConfigError, DataError
 from raymega.job.kernels import check_choice
 from raymega.job.progress import Progress
+from raymega.model.spec.model import ModelSpec
 from raymega.optim.schedule import learning_rate
 from raymega.storage.paths import storage_path
 from raymega.tasks.task import Task, bind_task, task_fingerprint
@@ -43,6 +44,10 @@ class Job:
     steps: int
     initial_weights: InitialWeights | None = None  # None for random ones, and for a run that is past its start
 
+    @cached_property
+    def spec(self) -> ModelSpec:
+        return ModelSpec.of(self.config.task, self.arch)
+
     @property
     def model(self) -> Architecture:
         """The released name of `arch`, which a program can reach as `Plan.job.model`."""
@@ -60,7 +65,9 @@ class Job:
     def batches(self, step: int, samples: int) -> Iterator[tuple[int, range]]:
         """Yield each step after `step`, by which `samples` were consumed, with the positions of its samples."""
         for number in range(step + 1, self.last_step + 1):
-            yield number, range(samples, samples := samples + batch_size(self.config.train, samples))
+            size = batch_size(self.config.train, samples)
+            yield number, range(samples, samples + size)
+            samples += size
 
     def learning_rate(self, progress: Progress) -> float:
         """Return the rate of the next step. During a ramp-up, a small batch advances the schedule by less."""
@@ -81,15 +88,17 @@ class Job:
         """Return the job as it was for those steps."""
         if replay is None:
             return self
-        if (key := repr(replay.settings)) not in self._replays:
-            config, data = load_config(self.config, replay.settings), self.data
+        key = repr(replay.settings)
+        if key not in self._replays:
+            config = load_config(self.config, replay.settings)
+            data = self.data
             if config.data.weights != self.config.data.weights:
                 reweighted = self.task.load(config)
                 if not reweighted.fingerprint.items() <= data.fingerprint.items():
                     raise DataError("data.paths changed after the run opened it; restore the data")
                 data = replace(data, train=reweighted.train)
-            model, steps = Architecture.of(config, data.vocab_size), _count_steps(config, data)
-            self._replays[key] = replace(self, config=config, arch=model, data=data, steps=steps)
+            arch = Architecture.of(config, data.vocab_size)
+            self._replays[key] = replace(self, config=config, arch=arch, data=data, steps=_count_steps(config, data))
         return self._replays[key]
 
     @cached_property
@@ -113,17 +122,18 @@ def plan_job(config: Config, task: Task | None = None) -> Job:
         config = replace(config, train=replace(train, steps=DEFAULT_STEPS))
     steps = _count_steps(config, data)
     data = replace(data, fingerprint=data.fingerprint | own_fields)
-    model = Architecture.of(config, data.vocab_size)
-    check_choice(config, model)
-    return Job(config, task, model, data, steps, initial_weights)
+    arch = Architecture.of(config, data.vocab_size)
+    check_choice(config, arch)
+    return Job(config, task, arch, data, steps, initial_weights)
 
 
 def _count_steps(config: Config, data: Datasets) -> int:
     train = config.train
     limits = [train.steps] if train.steps else []
     if train.epochs is not None:
-        steps, taken = steps_within(train, wanted := train.epochs * data.train.size)
-        limits.append(steps + (taken < wanted))
+        wanted = train.epochs * data.train.size
+        steps, taken = steps_within(train, wanted)
+        limits.append(steps + 1 if taken < wanted else steps)
     if train.samples is not None:
         limits.append(steps_within(train, train.samples)[0])
     if 0 in limits:

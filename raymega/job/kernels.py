@@ -16,9 +16,8 @@ if TYPE_CHECKING:
     from raymega.job.job import Job
     from raymega.model.kernels.choice import Kernels
 
-OptionalKernel = Literal[
-    "triton", "flash", "padded", "compiled"
-]  # those that are checked at the start, and can be done without
+# Those that are checked at the start, and can be done without.
+OptionalKernel = Literal["triton", "flash", "padded", "compiled"]
 
 _DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp64": "float64"}
 
@@ -29,8 +28,10 @@ def choose_kernels(job: "Job", device: "torch.device") -> "Kernels":
 
     from raymega.model.kernels.choice import Kernels
 
-    config, gpu = job.config, device.type == "cuda"
-    attention, precision = choose_attention(config, gpu), config.train.precision
+    config = job.config
+    gpu = device.type == "cuda"
+    precision = config.train.precision
+    attention = choose_attention(config, gpu)
     return Kernels(
         device=device,
         dtype=getattr(torch, _DTYPES.get(precision, "float32")),
@@ -50,11 +51,11 @@ def choose_attention(config: Config, gpu: bool) -> Literal["blockwise", "padded"
     return "padded" if dropout_kind == "fused" or (dropout_kind == "auto" and fast) else "blockwise"
 
 
-def takes_flash(config: Config, model: Architecture, gpu: bool) -> bool:
+def takes_flash(config: Config, arch: Architecture, gpu: bool) -> bool:
     """Whether torch's flash attention serves the calls that have no dropout and no bias."""
     if not gpu or config.layout.kernels == "triton" or choose_attention(config, gpu) == "blockwise":
         return False
-    return config.train.precision in ("fp16", "bf16") and model.head_size % 8 == 0 and model.head_size <= LARGEST_HEAD
+    return config.train.precision in ("fp16", "bf16") and arch.head_size % 8 == 0 and arch.head_size <= LARGEST_HEAD
 
 
 def without(part: OptionalKernel, kernels: "Kernels", job: "Job") -> "Kernels":
@@ -71,7 +72,7 @@ def without(part: OptionalKernel, kernels: "Kernels", job: "Job") -> "Kernels":
     return replace(torchs, flash_attention=torchs.flash_attention and not flash_failed, compiled=kernels.compiled)
 
 
-def check_choice(config: Config, model: Architecture) -> None:
+def check_choice(config: Config, arch: Architecture) -> None:
     """Refuse a choice that no device could follow."""
     if config.layout.kernels != "triton":
         return
@@ -80,9 +81,9 @@ def check_choice(config: Config, model: Architecture) -> None:
             "model.attention_kernel=fused asks for torch's attention and layout.kernels=triton for Triton's; "
             "set one of them to auto"
         )
-    if model.head_size > LARGEST_HEAD:
+    if arch.head_size > LARGEST_HEAD:
         raise ConfigError(
-            f"layout.kernels=triton takes heads of up to {LARGEST_HEAD}, and model.head_size is {model.head_size}; "
+            f"layout.kernels=triton takes heads of up to {LARGEST_HEAD}, and model.head_size is {arch.head_size}; "
             "set layout.kernels=auto"
         )
 

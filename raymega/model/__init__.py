@@ -1,1 +1,1 @@
-"""One transformer, on packed tokens, split over a tensor group."""
+"""One transformer for every model family. `spec/` describes it, and the modules here are built from that."""

@@ -1,17 +1,16 @@
-"""Multi-head attention, with the heads divided over the tensor group."""
+"""Multi-head attention, with the heads divided over the tensor-parallel group."""
 
-import math
 from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from raymega.config.architecture import Architecture
 from raymega.model.inputs import Rows
 from raymega.model.kernels.attend import attend
 from raymega.model.kernels.choice import Kernels
 from raymega.model.kernels.pattern import Pattern
 from raymega.model.layers import Linear, project
 from raymega.model.positions import rotate
+from raymega.model.spec.blocks import AttentionSpec
 from raymega.parallel.collectives import copy_to_tp
 from raymega.parallel.mesh import Group
 
@@ -23,55 +22,53 @@ class Context:
     rows: Rows  # the layout of the input
     wanted: Tensor | None  # the rows to compute; None for all
     outputs: Rows  # the layout of those
-    bias: Tensor | None = None  # added to self-attention's scores, in the form that the kernel takes
-    memory: Tensor | None = None  # the encoder's output, which has already entered the tensor group
+    bias: Tensor | None = None  # the stack's relative bias, in the form that the kernel takes
+    memory: Tensor | None = None  # the encoder's output, which has already been through `copy_to_tp`
     memory_rows: Rows | None = None
 
 
-def output_std(model: Architecture) -> float:
-    """The initial deviation of the last matrix of a residual branch."""
-    return model.init_std / math.sqrt(2 * model.num_layers) if model.scaled_init else model.init_std
-
-
 class Attention(nn.Module):
-    def __init__(
-        self, model: Architecture, tensor: Group, kernels: Kernels, recompute: bool, causal: bool, cross: bool = False
-    ) -> None:
+    def __init__(self, spec: AttentionSpec, tp_group: Group, kernels: Kernels, recompute: bool) -> None:
         super().__init__()
+        self.spec = spec
+        self.tp_group = tp_group
         self.kernels = kernels
-        self.model, self.tensor, self.recompute, self.causal, self.cross = model, tensor, recompute, causal, cross
-        self.scale = model.attention_scale
-        hidden, width = model.hidden_size, model.num_heads * model.head_size
-        kv_width = model.num_kv_heads * model.head_size
-        # Three matrices, not one: layer-wise optimizers take a norm of each.
-        self.query = Linear(hidden, width, tensor, std=model.init_std, bias=model.bias, split="out")
-        self.key = Linear(hidden, kv_width, tensor, std=model.init_std, bias=model.bias, split="out")
-        self.value = Linear(hidden, kv_width, tensor, std=model.init_std, bias=model.bias, split="out")
-        self.output = Linear(width, hidden, tensor, std=output_std(model), bias=model.bias, split="in")
+        self.recompute = recompute
+        self.query = Linear(spec.query, tp_group)
+        self.key = Linear(spec.key, tp_group)
+        self.value = Linear(spec.value, tp_group)
+        self.output = Linear(spec.output, tp_group)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         """Attend from the wanted rows of `x` to all of it, or to all of the memory."""
-        model, x = self.model, copy_to_tp(x, self.tensor)
-        source, keys = (context.memory, context.memory_rows) if self.cross else (x, context.rows)
-        assert source is not None and keys is not None
-        joined = not self.cross and context.wanted is None
+        spec = self.spec
+        x = copy_to_tp(x, self.tp_group)
+        source = context.memory if spec.cross else x
+        key_rows = context.memory_rows if spec.cross else context.rows
+        assert source is not None and key_rows is not None
+
+        joined = not spec.cross and context.wanted is None
         if joined:
-            q, k, v = project(x, [self.query, self.key, self.value], model.head_size)
+            q, k, v = project(x, [self.query, self.key, self.value], spec.head_size)  # [rows, heads, head_size]
         else:
             wanted = x if context.wanted is None else x.index_select(0, context.wanted)
-            (q,) = project(wanted, [self.query], model.head_size)
-            k, v = project(source, [self.key, self.value], model.head_size)
-        if model.rotary_base is not None and not self.cross:
-            q, k = rotate(q, context.outputs.positions, model.rotary_base), rotate(k, keys.positions, model.rotary_base)
+            (q,) = project(wanted, [self.query], spec.head_size)
+            k, v = project(source, [self.key, self.value], spec.head_size)
+        if spec.rotary_base is not None:
+            q = rotate(q, context.outputs.positions, spec.rotary_base)
+            k = rotate(k, key_rows.positions, spec.rotary_base)
+
         pattern = Pattern(
             queries=context.outputs,
-            keys=keys,
-            scale=self.scale,
-            causal=self.causal,
-            cross=self.cross,
+            keys=key_rows,
+            scale=spec.scale,
+            causal=spec.causal,
+            window=spec.window,
+            cross=spec.cross,
             joined=joined,
-            rate=0.0 if context.outputs.noise is None else model.attention_dropout,
-            first_head=self.tensor.rank * q.shape[1],
+            rate=0.0 if context.outputs.noise is None else spec.dropout,
+            first_head=self.tp_group.rank * q.shape[1],
             recompute=self.recompute,
         )
-        return self.output(attend(q, k, v, None if self.cross else context.bias, pattern, self.kernels).flatten(1))
+        bias = context.bias if spec.relative_bias else None
+        return self.output(attend(q, k, v, bias, pattern, self.kernels).flatten(1))

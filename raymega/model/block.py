@@ -1,20 +1,27 @@
-"""The transformer block. It varies by its settings alone and knows no model family."""
+"""The transformer block. It varies by its spec alone, and knows no model family."""
 
 from collections.abc import Callable
 from functools import partial
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from raymega.config.architecture import Architecture
 from raymega.config.schema import Recompute
-from raymega.model.attention import Attention, Context, output_std
-from raymega.model.dropout import Noise, dropout
+from raymega.model.attention import Attention, Context
+from raymega.model.aux_losses import AuxLosses
+from raymega.model.dropout import dropout
 from raymega.model.kernels.choice import Kernels
 from raymega.model.layers import Linear, Norm
+from raymega.model.spec.blocks import BlockSpec, MlpSpec
 from raymega.parallel.collectives import copy_to_tp, gather_from_sp, scatter_to_sp
 from raymega.parallel.mesh import Group
+
+# Each keys the dropout of one branch, so changing them changes every run.
+_ATTENTION_SITE = 0
+_MLP_SITE = 1
+_CROSS_SITE = 2
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
@@ -27,68 +34,66 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class Mlp(nn.Module):
-    def __init__(self, model: Architecture, tensor: Group) -> None:
+    def __init__(self, spec: MlpSpec, tp_group: Group) -> None:
         super().__init__()
-        self.tensor, self.activation = tensor, ACTIVATIONS[model.activation]
-        hidden, width = model.hidden_size, model.ffn_size
-        widen = partial(Linear, hidden, width, tensor, std=model.init_std, bias=model.bias, split="out")
-        self.gate = widen() if model.gated else None
-        self.up = widen()
-        self.down = Linear(width, hidden, tensor, std=output_std(model), bias=model.bias, split="in")
+        self.tp_group = tp_group
+        self.activation = ACTIVATIONS[spec.activation]
+        self.gate = Linear(spec.gate, tp_group) if spec.gate else None
+        self.up = Linear(spec.up, tp_group)
+        self.down = Linear(spec.down, tp_group)
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = copy_to_tp(x, self.tensor)
+    def forward(self, x: Tensor, context: Context) -> tuple[Tensor, AuxLosses]:
+        """Return the output, and the auxiliary losses that the spec names. A dense MLP has none."""
+        x = copy_to_tp(x, self.tp_group)
         if self.gate is None:
-            return self.down(self.activation(self.up(x)))
-        return self.down(self.activation(self.gate(x)) * self.up(x))
+            return self.down(self.activation(self.up(x))), {}
+        return self.down(self.activation(self.gate(x)) * self.up(x)), {}
 
 
 class Block(nn.Module):
-    """A `decoder` block also attends to the encoder's output. An `opening` one starts the residual stream afresh."""
-
-    def __init__(
-        self,
-        model: Architecture,
-        tensor: Group,
-        kernels: Kernels,
-        recompute: Recompute,
-        decoder: bool = False,
-        opening: bool = False,
-    ) -> None:
+    def __init__(self, spec: BlockSpec, tp_group: Group, kernels: Kernels, recompute: Recompute) -> None:
         super().__init__()
-        self.rate, self.pre_norm, self.recompute = model.dropout, model.norm_placement == "pre", recompute == "full"
-        attention = partial(Attention, model, tensor, kernels, recompute == "selective")
-        self.attention_norm = None if opening else Norm(model, tensor)
-        self.attention = attention(causal=model.causal or decoder)
-        self.cross_norm = Norm(model, tensor) if decoder else None
-        self.cross_attention = attention(causal=False, cross=True) if decoder else None
-        self.mlp_norm = Norm(model, tensor)
-        self.mlp = Mlp(model, tensor)
+        self.spec = spec
+        self.tp_group = tp_group
+        self.recompute = recompute == "full"
+        attention = partial(Attention, tp_group=tp_group, kernels=kernels, recompute=recompute == "selective")
+        self.attention_norm = Norm(spec.attention_norm, tp_group) if spec.attention_norm else None
+        self.attention = attention(spec.attention)
+        self.cross_norm = Norm(spec.cross_norm, tp_group) if spec.cross_norm else None
+        self.cross_attention = attention(spec.cross_attention) if spec.cross_attention else None
+        self.mlp_norm = Norm(spec.mlp_norm, tp_group)
+        self.mlp = Mlp(spec.mlp, tp_group)
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
-        if not (self.recompute and x.requires_grad):
+    def forward(self, x: Tensor, context: Context) -> tuple[Tensor, AuxLosses]:
+        if not (self.recompute and torch.is_grad_enabled()):
             return self._compute(x, context)
         padded = context.rows.grid is not None  # only that kernel draws from torch's generator
         return checkpoint(self._compute, x, context, use_reentrant=False, preserve_rng_state=padded)
 
-    def _compute(self, x: Tensor, context: Context) -> Tensor:
-        noise, tensor = context.outputs.noise, self.mlp.tensor
+    def _compute(self, x: Tensor, context: Context) -> tuple[Tensor, AuxLosses]:
         if self.attention_norm is None:
-            x = dropout(self.attention(x, context), self.rate, noise, 0)
+            x = dropout(self.attention(x, context), self.spec.dropout, context.outputs.noise, _ATTENTION_SITE)
         else:
-            kept = (
-                x
-                if context.wanted is None
-                else scatter_to_sp(gather_from_sp(x, tensor).index_select(0, context.wanted), tensor)
-            )
-            x = self._branch(lambda y: self.attention(y, context), self.attention_norm, x, kept, noise, 0)
-        if (cross := self.cross_attention) is not None and self.cross_norm is not None:
-            x = self._branch(lambda y: cross(y, context), self.cross_norm, x, x, noise, 2)
-        return self._branch(self.mlp, self.mlp_norm, x, x, noise, 1)
+            residual = self._wanted_rows(x, context)
+            y = self.attention(self._branch_input(x, self.attention_norm), context)
+            x = self._add_branch(residual, y, self.attention_norm, context, _ATTENTION_SITE)
 
-    def _branch(
-        self, layer: Callable[[Tensor], Tensor], norm: Norm, x: Tensor, residual: Tensor, noise: Noise | None, site: int
-    ) -> Tensor:
-        if self.pre_norm:
-            return dropout(layer(norm(x)), self.rate, noise, site, residual)
-        return norm(dropout(layer(x), self.rate, noise, site, residual))
+        if self.cross_attention is not None and self.cross_norm is not None:
+            y = self.cross_attention(self._branch_input(x, self.cross_norm), context)
+            x = self._add_branch(x, y, self.cross_norm, context, _CROSS_SITE)
+
+        y, aux_losses = self.mlp(self._branch_input(x, self.mlp_norm), context)
+        return self._add_branch(x, y, self.mlp_norm, context, _MLP_SITE), aux_losses
+
+    def _wanted_rows(self, x: Tensor, context: Context) -> Tensor:
+        if context.wanted is None:
+            return x
+        wanted = gather_from_sp(x, self.tp_group).index_select(0, context.wanted)
+        return scatter_to_sp(wanted, self.tp_group)
+
+    def _branch_input(self, x: Tensor, norm: Norm) -> Tensor:
+        return norm(x) if self.spec.pre_norm else x
+
+    def _add_branch(self, residual: Tensor, output: Tensor, norm: Norm, context: Context, site: int) -> Tensor:
+        x = dropout(output, self.spec.dropout, context.outputs.noise, site, residual)
+        return x if self.spec.pre_norm else norm(x)

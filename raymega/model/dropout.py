@@ -48,7 +48,8 @@ class StreamNoise:
         return self.at(layer)
 
     def keep(self, x: Tensor, rate: float) -> Tensor:
-        draws, mask = Draws(), torch.zeros(x.shape, dtype=torch.uint8)
+        draws = Draws()
+        mask = torch.zeros(x.shape, dtype=torch.uint8)
         for key, (start, stop) in zip(self.keys, pairwise(self.offsets), strict=True):
             low, high = max(start, self.first), min(stop, self.first + len(x))
             if low < high:
@@ -72,18 +73,18 @@ class HashNoise:
     rows: Tensor  # [rows]: the tokens' keys
     columns: Tensor  # those of the features, and in attention those of the places in a segment
     heads: Tensor  # [all heads]
-    tensor: Group  # which may divide the rows
+    tp_group: Group  # which may divide the rows
 
     def at(self, site: int) -> "HashNoise":
         factor = (fold(0, site) & _MASK32 | 1) - 2**31
-        return HashNoise(self.rows * factor, self.columns, self.heads, self.tensor)
+        return HashNoise(self.rows * factor, self.columns, self.heads, self.tp_group)
 
     def at_layer(self, layer: int) -> "HashNoise":
         """Factors commute, so layers and sites must not share numbers."""
         return self.at(derive("layer", layer))
 
     def apply(self, x: Tensor, rate: float, residual: Tensor | None) -> Tensor:
-        y = x * hashed_keep(self.tensor.part(self.rows), self.columns[: x.shape[1]], rate) * gain_of(rate)
+        y = x * hashed_keep(self.tp_group.part(self.rows), self.columns[: x.shape[1]], rate) * gain_of(rate)
         return y if residual is None else residual + y
 
 

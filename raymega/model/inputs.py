@@ -10,6 +10,7 @@ from torch import Tensor
 
 from raymega.data.batch import MicroBatch
 from raymega.data.sample import Ints
+from raymega.integers import round_up
 from raymega.keys import derive, fold
 from raymega.model.dropout import HashNoise, Noise, StreamNoise, hashed_keys
 from raymega.model.kernels.choice import Kernels
@@ -110,7 +111,8 @@ def to_rows(
     documents: Ints | None = None,
 ) -> Rows:
     """Lay out samples of these lengths. In training, `keys` has each sample's dropout key."""
-    device, offsets = kernels.device, (0, *np.cumsum(lengths).tolist())
+    device = kernels.device
+    offsets = (0, *np.cumsum(lengths).tolist())
     num_rows = kernels.rounded(offsets[-1])
     samples = segments = None
     if kernels.attention == "triton" or kernels.flash_attention:
@@ -132,30 +134,34 @@ def to_rows(
 def _noise(
     offsets: tuple[int, ...], num_rows: int, kernels: Kernels, dropout: DropoutPlan, keys: tuple[int, ...]
 ) -> Noise:
-    tensor = kernels.tensor
+    tp_group = kernels.tp_group
     if not kernels.hashed_dropout:
-        return StreamNoise(keys, offsets, num_rows // tensor.size * tensor.rank if tensor.splits_rows else 0)
-    lengths, rows = np.diff(offsets), np.zeros(num_rows, np.int32)
+        first_row = num_rows // tp_group.size * tp_group.rank if tp_group.sequence_parallel else 0
+        return StreamNoise(keys, offsets, first_row)
+    lengths = np.diff(offsets)
+    rows = np.zeros(num_rows, np.int32)
     rows[: offsets[-1]] = hashed_keys(_counting(lengths), np.repeat(np.array(keys, np.uint64), lengths))
     columns = hashed_keys(np.arange(dropout.hidden_size + num_rows + LARGEST_TILE), derive("columns"))
     heads = hashed_keys(np.arange(dropout.num_heads), derive("heads"))
     on_device = [to_device(torch.from_numpy(table), kernels.device) for table in (rows, columns, heads)]
-    return HashNoise(on_device[0], on_device[1], on_device[2], tensor)
+    return HashNoise(on_device[0], on_device[1], on_device[2], tp_group)
 
 
 def _segments(offsets: Ints, num_rows: int, device: torch.device, mixed: bool = False) -> Segments:
     closed = np.append(offsets, num_rows).astype(np.int32)
     lengths = np.diff(closed)
-    bound = max(1, -(-int(lengths.max()) // LARGEST_TILE)) * LARGEST_TILE
+    bound = round_up(max(1, int(lengths.max())), LARGEST_TILE)
     uniform = bool(lengths[0] > 0 and lengths[-1] == 0 and (lengths[:-1] == lengths[0]).all())
     return Segments(to_device(torch.from_numpy(closed), device), bound, uniform, mixed)
 
 
 def _document_segments(lengths: Ints, documents: Ints, num_rows: int, device: torch.device) -> Segments:
     """A sample in which a document resumes stays whole. Each sample is cut alike in any micro-batch."""
-    offsets, mixed = [0], False
+    offsets = [0]
+    mixed = False
     for own in np.split(documents, np.cumsum(lengths)[:-1]):
-        start, cuts = offsets[-1], np.flatnonzero(own[1:] != own[:-1]) + 1
+        start = offsets[-1]
+        cuts = np.flatnonzero(own[1:] != own[:-1]) + 1
         if len(cuts) < len(np.unique(own)):
             offsets += (start + cuts).tolist()
         else:

@@ -1,46 +1,35 @@
-"""Linear layers, embeddings and norms, whole or split over a tensor group."""
+"""Linear layers, embeddings and norms, whole or split over a tensor-parallel group."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from raymega.config.architecture import Architecture
 from raymega.model.kernels.products import linear
 from raymega.model.kernels.scatter import add_rows
-from raymega.model.sizes import VOCAB_MULTIPLE
+from raymega.model.spec.layers import LinearSpec, NormSpec, TableSpec
 from raymega.parallel.collectives import reduce_from_tp
 from raymega.parallel.mesh import Group
-from raymega.parallel.spec import Layer, ParamSpec
+from raymega.parallel.parameters import ParamModule
 
 
-class Linear(Layer):
-    """With `split="out"` each rank computes some outputs. With `"in"` it takes those, and the results are summed."""
+class Linear(ParamModule):
+    """Whole, column-parallel or row-parallel. The input of a column-parallel one comes from `copy_to_tp`."""
 
-    def __init__(
-        self,
-        in_size: int,
-        out_size: int,
-        tensor: Group,
-        *,
-        std: float,
-        bias: bool = True,
-        split: Literal["in", "out"] | None = None,
-    ) -> None:
-        super().__init__(tensor)
-        self.sums_parts = split == "in" and tensor.size > 1
-        dim = {"out": 0, "in": 1, None: None}[split]
-        self.weight = self.declare("weight", ParamSpec((out_size, in_size), dim, std=std))
-        self.bias = self.declare("bias", ParamSpec((out_size,), 0 if split == "out" else None)) if bias else None
+    def __init__(self, spec: LinearSpec, tp_group: Group) -> None:
+        super().__init__(tp_group)
+        self.row_parallel = spec.weight.tp_dim == 1 and tp_group.size > 1
+        self.weight = self.declare("weight", spec.weight)
+        self.bias = self.declare("bias", spec.bias) if spec.bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self.sums_parts:
+        if not self.row_parallel:
             return linear(x, self.weight, self.bias)
-        y = reduce_from_tp(linear(x, self.weight, None), self.tensor)
+        y = reduce_from_tp(linear(x, self.weight, None), self.tp_group)
         return y if self.bias is None else y + self.bias.to(y.dtype)
 
 
@@ -60,42 +49,43 @@ def _join(dtype: torch.dtype, *parts: Tensor) -> Tensor:
     return torch.cat([part.to(dtype) for part in parts])
 
 
-class Norm(Layer):
-    def __init__(self, model: Architecture, tensor: Group) -> None:
-        super().__init__(tensor)
-        self.eps = model.norm_eps
-        self.weight = self.declare("weight", ParamSpec((model.hidden_size,), mean=1.0))
-        self.bias = self.declare("bias", ParamSpec((model.hidden_size,))) if model.norm == "layernorm" else None
+class Norm(ParamModule):
+    def __init__(self, spec: NormSpec, tp_group: Group) -> None:
+        super().__init__(tp_group)
+        self.eps = spec.eps
+        self.weight = self.declare("weight", spec.weight)
+        self.bias = self.declare("bias", spec.bias) if spec.bias else None
 
     def forward(self, x: Tensor) -> Tensor:
         # The CPU's half-precision kernel sums the gradient of the gain in half precision; a GPU's sums in fp32.
         wide = torch.promote_types(x.dtype, torch.float32) if x.device.type == "cpu" else x.dtype
-        shape, weight = x.shape[-1:], self.weight.to(x.dtype).to(wide)
+        shape = x.shape[-1:]
+        weight = self.weight.to(x.dtype).to(wide)
         if self.bias is None:
             return F.rms_norm(x.to(wide), shape, weight, self.eps).to(x.dtype)
         return F.layer_norm(x.to(wide), shape, weight, self.bias.to(x.dtype).to(wide), self.eps).to(x.dtype)
 
 
-class Embedding(Layer):
-    """A small embedding table that every rank holds."""
+class Embedding(ParamModule):
+    """A small table that every rank holds."""
 
-    def __init__(self, num_rows: int, width: int, tensor: Group, std: float) -> None:
-        super().__init__(tensor)
-        self.weight = self.declare("weight", ParamSpec((num_rows, width), std=std))
+    def __init__(self, spec: TableSpec, tp_group: Group) -> None:
+        super().__init__(tp_group)
+        self.weight = self.declare("weight", spec.weight)
 
     def forward(self, ids: Tensor) -> Tensor:
-        return _look_up(self.weight, ids)
+        return _LookUp.apply(self.weight, ids)
 
 
-class VocabParallelEmbedding(Layer):
-    """A matrix with a row for each token, split by rows over the tensor group."""
+class VocabParallelEmbedding(ParamModule):
+    """A matrix with a row for each token, split by rows over the tensor-parallel group."""
 
-    def __init__(self, model: Architecture, tensor: Group) -> None:
-        super().__init__(tensor)
-        spec = ParamSpec((model.vocab_size, model.hidden_size), 0, VOCAB_MULTIPLE, std=model.init_std)
-        self.weight = self.declare("weight", spec)
-        self.first = spec.local_offset(tensor)[0]
-        self.num_real = max(0, min(len(self.weight), model.vocab_size - self.first))  # rows that are not padding
+    def __init__(self, spec: TableSpec, tp_group: Group) -> None:
+        super().__init__(tp_group)
+        self.weight = self.declare("weight", spec.weight)
+        self.vocab_size = spec.weight.shape[0]
+        self.first = spec.weight.local_offset(tp_group.rank, tp_group.size)[0]
+        self.num_real = max(0, min(len(self.weight), self.vocab_size - self.first))  # rows that are not padding
         self.casts: dict[torch.dtype, Tensor] | None = None  # see `casting_once`
         self.objectives: list[Any] | None = None  # see `loss.watching_objectives`
 
@@ -113,11 +103,11 @@ class VocabParallelEmbedding(Layer):
         return rows.clamp(0, len(self.weight) - 1), (rows >= 0) & (rows < self.num_real)
 
     def forward(self, ids: Tensor) -> Tensor:
-        """Collective over the tensor group."""
-        if self.tensor.size == 1:
-            return _look_up(self.weight, ids)
+        """Collective over the tensor-parallel group."""
+        if self.tp_group.size == 1:
+            return _LookUp.apply(self.weight, ids)
         rows, here = self.locate(ids)
-        return reduce_from_tp(_look_up(self.weight, rows) * here[:, None], self.tensor)
+        return reduce_from_tp(_LookUp.apply(self.weight, rows) * here[:, None], self.tp_group)
 
 
 @contextlib.contextmanager
@@ -139,14 +129,11 @@ def gradient_of(param: Tensor) -> Tensor:
     return param.grad
 
 
-def _look_up(weight: Tensor, ids: Tensor) -> Tensor:
-    return _LookUp.apply(weight, ids)
-
-
 class _LookUp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, ids: Tensor) -> Tensor:
-        ctx.weight, ctx.ids = weight, ids
+        ctx.weight = weight
+        ctx.ids = ids
         return weight.index_select(0, ids)
 
     @staticmethod

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from raymega.errors import UserError
-from raymega.integers import split_evenly
+from raymega.integers import ceil_div, split_evenly
 from raymega.model.kernels.choice import Kernels
 from raymega.model.kernels.exponentials import compiled_exponentiate, exponentiate_in_place
 from raymega.model.kernels.products import add_outer_sum, product
@@ -32,13 +32,14 @@ def token_losses(
 
     The gradients of the matrix and the bias are added in place during this call, so the first result must reach
     `backward` once and unscaled; anything else raises `UserError` before the update. The second is a constant.
-    Collective over the tensor group.
+    Collective over the tensor-parallel group.
     """
     if weight.numel() != 1:
         raise UserError(f"the weight of token_losses must be one number, not {weight.numel()}; call it for each weight")
     if bias is not None and bias.grad_fn is not None:
         raise UserError("the bias of token_losses must be a parameter itself, not a tensor computed from one")
-    padded, softmax = F.pad(labels, (0, len(x) - len(labels)), value=-1), _Softmax(vocabulary, bias, kernels)
+    padded = F.pad(labels, (0, len(x) - len(labels)), value=-1)
+    softmax = _Softmax(vocabulary, bias, kernels)
     use = _begin_use(weight.detach().to(x.device, non_blocking=True), vocabulary) if torch.is_grad_enabled() else None
     # With the matrix as an input, `backward` is called even where `x` needs no gradient.
     objective, losses = _TokenLosses.apply(x, weight, vocabulary.weight, softmax, padded, use)
@@ -94,35 +95,39 @@ class _Softmax:
     """The label's logit is kept apart from the others, at full precision, so that p - 1 does not cancel in half."""
 
     def __init__(self, vocabulary: VocabParallelEmbedding, bias: Tensor | None, kernels: Kernels) -> None:
-        self.vocabulary, self.bias_param = vocabulary, bias
+        self.vocabulary = vocabulary
+        self.trained_bias = bias if bias is not None and bias.requires_grad else None
         self.matrix = vocabulary.cast(kernels.dtype)
         self.bias = None if bias is None else bias.detach().to(kernels.dtype)
         on_cpu = kernels.device.type == "cpu" and not kernels.gpu_chunks
-        self.chunk_size, self.tile_size = (CPU_CHUNK, CPU_TILE) if on_cpu else (GPU_CHUNK, len(self.matrix))
+        self.chunk_size = CPU_CHUNK if on_cpu else GPU_CHUNK
+        self.tile_size = CPU_TILE if on_cpu else len(self.matrix)
         self.exponentiate = compiled_exponentiate() if kernels.compiled and not on_cpu else exponentiate_in_place
 
     def chunk(self, x: Tensor, labels: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Return each token's loss and, given each token's weight, this rank's part of the gradient of `x`."""
-        group = self.vocabulary.tensor
+        tp_group = self.vocabulary.tp_group
         tiles = [self._tile(x, labels, start) for start in range(0, len(self.matrix), self.tile_size)]
-        peaks, totals = torch.stack([tile.peak for tile in tiles]), torch.stack([tile.total for tile in tiles])
+        peaks = torch.stack([tile.peak for tile in tiles])
+        totals = torch.stack([tile.total for tile in tiles])
         rows, here = self.vocabulary.locate(labels)
         label_rows = self.matrix[rows].to(peaks.dtype)
         target = (label_rows * x).sum(1) + (0 if self.bias is None else self.bias[rows])
-        peak, target = group.max(torch.stack([peaks.amax(0), target.masked_fill(~here, -torch.inf)]))
+        peak, target = tp_group.max(torch.stack([peaks.amax(0), target.masked_fill(~here, -torch.inf)]))
         target = torch.where(labels >= 0, target, peak)
         peak = torch.maximum(peak, target)
         shares = (peaks - peak).exp_()  # [tiles, tokens]
-        others = group.sum((shares * totals).sum(0))
+        others = tp_group.sum((shares * totals).sum(0))
         total = others + (target - peak).exp()
         losses = (total.log() + peak - target) * (labels >= 0)
         if weights is None:
             return losses, None
         miss = -weights * others / total * here  # the weight times (p - 1) at the label
         dx = label_rows.mul_(miss[:, None])
-        add_rows(gradient_of(self.vocabulary.weight), rows, x * miss[:, None])
-        if self.bias_param is not None:
-            add_rows(gradient_of(self.bias_param), rows, miss)
+        if self.vocabulary.weight.requires_grad:
+            add_rows(gradient_of(self.vocabulary.weight), rows, x * miss[:, None])
+        if self.trained_bias is not None:
+            add_rows(gradient_of(self.trained_bias), rows, miss)
         for tile, factor in zip(tiles, shares * (weights / total), strict=True):
             self._add_gradients(tile, factor, x, dx)
         return losses, dx
@@ -136,9 +141,10 @@ class _Softmax:
     def _add_gradients(self, tile: _Tile, factor: Tensor, x: Tensor, dx: Tensor) -> None:
         """The gradient of a tile's logits is `factor[:, None] * exps`; the factor goes on the smaller operands."""
         dx.addcmul_(product(tile.exps, self.matrix[tile.rows].t()), factor[:, None])
-        add_outer_sum(gradient_of(self.vocabulary.weight)[tile.rows], tile.exps, (x * factor[:, None]).to(x.dtype))
-        if self.bias_param is not None:
-            gradient_of(self.bias_param)[tile.rows] += product(factor[None].to(x.dtype), tile.exps.t())[0]
+        if self.vocabulary.weight.requires_grad:
+            add_outer_sum(gradient_of(self.vocabulary.weight)[tile.rows], tile.exps, (x * factor[:, None]).to(x.dtype))
+        if self.trained_bias is not None:
+            gradient_of(self.trained_bias)[tile.rows] += product(factor[None].to(x.dtype), tile.exps.t())[0]
 
 
 class _TokenLosses(torch.autograd.Function):
@@ -149,15 +155,17 @@ class _TokenLosses(torch.autograd.Function):
         training = use is not None
         weight = weight.to(torch.promote_types(x.dtype, torch.float32))
         losses, grads = [], []
-        for part in split_evenly(range(len(x)), max(1, -(-len(x) // softmax.chunk_size))):
+        for part in split_evenly(range(len(x)), max(1, ceil_div(len(x), softmax.chunk_size))):
             rows = slice(part.start, part.stop)
             loss, grad = softmax.chunk(x[rows], labels[rows], weight * (labels[rows] >= 0) if training else None)
             losses.append(loss)
-            grads += [] if grad is None else [grad]
+            if grad is not None:
+                grads.append(grad)
         if training:
-            ctx.grad = softmax.vocabulary.tensor.sum(torch.cat(grads)).to(x.dtype)
+            ctx.grad = softmax.vocabulary.tp_group.sum(torch.cat(grads)).to(x.dtype)
         each = torch.cat(losses)
-        ctx.use, ctx.total = use, each.sum()
+        ctx.use = use
+        ctx.total = each.sum()
         ctx.mark_non_differentiable(each)
         return weight * ctx.total, each
 

@@ -1,33 +1,15 @@
-"""What every optimizer has, and AdamW. They see only this rank's shards."""
-
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+"""AdamW."""
 
 import torch
 
-from raymega.config.schema import OptimConfig
-from raymega.parallel.mesh import Group
-from raymega.parallel.sharding import ParamShard
-
-
-class Optimizer(ABC):
-    """`group` is the ranks among which these parameters are divided or repeated."""
-
-    def __init__(self, shards: Sequence[ParamShard], config: OptimConfig, group: Group) -> None:
-        self.shards, self.config, self.group = shards, config, group
-        self.moments = {
-            kind: {shard.name: torch.zeros_like(shard.weight) for shard in shards} for kind in ("exp_avg", "exp_avg_sq")
-        }
-
-    @abstractmethod
-    def step(self, lr: float, update: int) -> None:
-        """Apply update number `update`, counted from 1 without the skipped steps. It may overwrite the gradients."""
+from raymega.optim.optimizer import Optimizer
 
 
 class AdamW(Optimizer):
     def step(self, lr: float, update: int) -> None:
         config = self.config
-        update = update if config.bias_correction else 2**60  # by then the correction is exactly 1
+        if not config.bias_correction:
+            update = 2**60  # by then the correction is exactly 1
         count = torch.full((), update, dtype=torch.float32, device=self.shards[0].weight.device)
         for decay in (True, False):
             if shards := [shard for shard in self.shards if shard.spec.decay == decay and shard.weight.numel()]:
@@ -35,8 +17,8 @@ class AdamW(Optimizer):
                 torch._fused_adamw_(
                     [shard.weight for shard in shards],
                     [shard.grad for shard in shards],
-                    [self.moments["exp_avg"][shard.name] for shard in shards],
-                    [self.moments["exp_avg_sq"][shard.name] for shard in shards],
+                    [self.state["exp_avg"][shard.name] for shard in shards],
+                    [self.state["exp_avg_sq"][shard.name] for shard in shards],
                     [],
                     [count] * len(shards),
                     lr=lr,

@@ -5,16 +5,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from raymega.optim.adamw import AdamW, Optimizer
-from raymega.optim.norms import squared_norms
+from raymega.optim.optimizer import Optimizer, squared_norms
 from raymega.parallel.mesh import to_device
 
 
 class _Layerwise(Optimizer):
     def _norms(self, *kinds: Sequence[Tensor]) -> Tensor:
-        """Return [kinds, tensors] of whole tensors' norms, given local parts. Collective over the group."""
+        """Return [kinds, tensors] of whole tensors' norms, given local parts. Collective over the stage."""
         squares = torch.stack([squared_norms(parts) for parts in kinds])
-        return self.group.sum(squares * self._owned).sqrt().to(self.shards[0].weight.dtype)
+        return self.stage_group.sum(torch.where(self._owned, squares, 0)).sqrt().to(self.shards[0].weight.dtype)
 
     @property
     def _owned(self) -> Tensor:
@@ -22,7 +21,8 @@ class _Layerwise(Optimizer):
         return to_device(owned, self.shards[0].weight.device)
 
     def _advance(self, grads: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        first, second = (list(moments.values()) for moments in self.moments.values())
+        first = list(self.state["exp_avg"].values())
+        second = list(self.state["exp_avg_sq"].values())
         torch._foreach_lerp_(first, grads, 1 - self.config.betas[0])
         torch._foreach_mul_(second, self.config.betas[1])
         torch._foreach_addcmul_(second, grads, grads, 1 - self.config.betas[1])
@@ -69,7 +69,8 @@ class Lamb(_Layerwise):
 
 class Lans(_Layerwise):
     def step(self, lr: float, update: int) -> None:
-        (beta1, beta2), grads = self.config.betas, [shard.grad for shard in self.shards]
+        beta1, beta2 = self.config.betas
+        grads = [shard.grad for shard in self.shards]
         torch._foreach_div_(grads, list(self._norms(grads)[0] + self.config.eps))
         first, second = self._advance(grads)
         denominators = self._denominators(second, 1 - beta2**update)
@@ -90,6 +91,3 @@ class BertAdam(_Layerwise):
         grads = [shard.grad for shard in self.shards]
         torch._foreach_mul_(grads, list((1 / (self._norms(grads)[0] + 1e-6)).clamp(max=1)))
         torch._foreach_add_([shard.weight for shard in self.shards], self._adam_directions(grads, None), alpha=-lr)
-
-
-OPTIMIZERS: dict[str, type[Optimizer]] = {"adamw": AdamW, "bertadam": BertAdam, "lamb": Lamb, "lans": Lans}

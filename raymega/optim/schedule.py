@@ -16,8 +16,11 @@ _SHAPES = {
 
 def learning_rate(optim: OptimConfig, steps_done: float, total_steps: float) -> float:
     """Return the rate of the step that follows `steps_done` others."""
-    peak, floor, warmup = optim.lr, min(optim.min_lr, optim.lr), optim.warmup_length(total_steps)
-    end, steps_done = optim.decay_steps or total_steps, steps_done + optim.step_offset
+    peak = optim.lr
+    floor = min(optim.min_lr, optim.lr)
+    warmup = optim.warmup_length(total_steps)
+    end = optim.decay_steps or total_steps
+    steps_done += optim.step_offset
     if warmup > 0 and steps_done <= warmup:
         return optim.warmup_init_lr + (peak - optim.warmup_init_lr) * steps_done / warmup
     if optim.schedule == "constant" or steps_done <= warmup + optim.hold_steps:

@@ -1,4 +1,4 @@
-"""The edges of a tensor-parallel region.
+"""The edges of a tensor-parallel region, as in Megatron's `mappings`.
 
 Outside a region every rank of the group holds the same rows or, under sequence parallelism, its own part of them.
 Each function is collective over the group, in forward, in backward, or in both.
@@ -12,59 +12,66 @@ from torch import Tensor
 
 from raymega.parallel.mesh import Group
 
-_Move = Callable[[Tensor, Group], Tensor]
+_Collective = Callable[[Tensor, Group], Tensor]
 
 
-def copy_to_tp(x: Tensor, group: Group) -> Tensor:
-    """Hand all rows to layers that each compute a part of the result."""
-    if group.size == 1:
+def copy_to_tp(x: Tensor, tp_group: Group) -> Tensor:
+    """Hand all rows to layers that each compute a part of the result. Backward sums their gradients."""
+    if tp_group.size == 1:
         return x
-    return _Paired.apply(x, group, *((_gather, _scatter_sum) if group.splits_rows else (_same, _sum)))
+    if tp_group.sequence_parallel:
+        return _Paired.apply(x, tp_group, _all_gather, _reduce_scatter)
+    return _Paired.apply(x, tp_group, _identity, _all_reduce)
 
 
-def reduce_from_tp(x: Tensor, group: Group) -> Tensor:
-    """Add up the parts."""
-    if group.size == 1:
+def reduce_from_tp(x: Tensor, tp_group: Group) -> Tensor:
+    """Add up the parts of the result."""
+    if tp_group.size == 1:
         return x
-    return _Paired.apply(x, group, *((_scatter_sum, _gather) if group.splits_rows else (_sum, _same)))
+    if tp_group.sequence_parallel:
+        return _Paired.apply(x, tp_group, _reduce_scatter, _all_gather)
+    return _Paired.apply(x, tp_group, _all_reduce, _identity)
 
 
-def gather_from_sp(x: Tensor, group: Group) -> Tensor:
+def gather_from_sp(x: Tensor, tp_group: Group) -> Tensor:
     """Return every row, for work that each rank repeats."""
-    return _Paired.apply(x, group, _gather, _keep_own) if group.splits_rows else x
+    return _Paired.apply(x, tp_group, _all_gather, _split) if tp_group.sequence_parallel else x
 
 
-def scatter_to_sp(x: Tensor, group: Group) -> Tensor:
+def scatter_to_sp(x: Tensor, tp_group: Group) -> Tensor:
     """The inverse of `gather_from_sp`."""
-    return _Paired.apply(x, group, _keep_own, _gather) if group.splits_rows else x
+    return _Paired.apply(x, tp_group, _split, _all_gather) if tp_group.sequence_parallel else x
 
 
-def _same(x: Tensor, group: Group) -> Tensor:
+def _identity(x: Tensor, group: Group) -> Tensor:
     return x.view_as(x)
 
 
-def _sum(x: Tensor, group: Group) -> Tensor:
+def _all_reduce(x: Tensor, group: Group) -> Tensor:
     return group.sum(x.clone())
 
 
-def _gather(x: Tensor, group: Group) -> Tensor:
-    return group.gather(x)
+def _all_gather(x: Tensor, group: Group) -> Tensor:
+    return group.all_gather(x)
 
 
-def _scatter_sum(x: Tensor, group: Group) -> Tensor:
-    return group.scatter_sum(x)
+def _reduce_scatter(x: Tensor, group: Group) -> Tensor:
+    return group.reduce_scatter(x)
 
 
-def _keep_own(x: Tensor, group: Group) -> Tensor:
+def _split(x: Tensor, group: Group) -> Tensor:
     return group.part(x).clone()
 
 
 class _Paired(torch.autograd.Function):
+    """Runs one collective in forward, and its adjoint in backward."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, group: Group, forward: _Move, backward: _Move) -> Tensor:
-        ctx.group, ctx.move = group, backward
+    def forward(ctx: Any, x: Tensor, group: Group, forward: _Collective, backward: _Collective) -> Tensor:
+        ctx.group = group
+        ctx.collective = backward
         return forward(x, group)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        return ctx.move(grad, ctx.group), None, None, None
+        return ctx.collective(grad, ctx.group), None, None, None

@@ -1,4 +1,4 @@
-"""Gathering and scatter-summing, by the fastest means that the group's backend has.
+"""All-gather and reduce-scatter, by the fastest means that the group's backend has.
 
 gloo's own versions go through two extra copies, and its reduce-scatter reduces everything on every rank. Messages
 straight between the buffers take a quarter of the time.
@@ -16,24 +16,26 @@ _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
-def gather_into(whole: Tensor, part: Tensor, group: dist.ProcessGroup | None) -> None:
+def all_gather_into(whole: Tensor, part: Tensor, group: dist.ProcessGroup | None) -> None:
     """Collective: fill `whole` with every rank's `part`, in order. Both are contiguous."""
     if not is_gloo(group):
         _all_gather(whole, part, group=group)
         return
-    parts, rank = whole.view(dist.get_world_size(group), part.numel()), dist.get_rank(group)
+    parts = whole.view(dist.get_world_size(group), part.numel())
+    rank = dist.get_rank(group)
     if parts[rank].data_ptr() != part.data_ptr():
         parts[rank] = part.view(-1)
     for target, source in _partners(group):
         _swap(parts[rank], target, parts[source], source, group)
 
 
-def scatter_sum_into(part: Tensor, whole: Tensor, group: dist.ProcessGroup | None) -> None:
+def reduce_scatter_into(part: Tensor, whole: Tensor, group: dist.ProcessGroup | None) -> None:
     """Collective: fill `part` with this rank's part of the sum of every rank's `whole`. Both are contiguous."""
     if not is_gloo(group):
         _reduce_scatter(part, whole, group=group)
         return
-    parts, total = whole.view(dist.get_world_size(group), part.numel()), part.view(-1)
+    parts = whole.view(dist.get_world_size(group), part.numel())
+    total = part.view(-1)
     for number, (target, source) in enumerate(_partners(group)):
         arrived = torch.empty_like(total) if number else total
         _swap(parts[target], target, arrived, source, group)
@@ -51,14 +53,14 @@ class _FsdpComm:
         return torch.empty(*size, dtype=dtype, device=device)
 
 
-class FsdpGather(_FsdpComm):
+class FsdpAllGather(_FsdpComm):
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, **_: Any) -> None:
-        gather_into(output_tensor, input_tensor, group)
+        all_gather_into(output_tensor, input_tensor, group)
 
 
-class FsdpScatterSum(_FsdpComm):
+class FsdpReduceScatter(_FsdpComm):
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, **_: Any) -> None:
-        scatter_sum_into(output_tensor, input_tensor, group)
+        reduce_scatter_into(output_tensor, input_tensor, group)
 
 
 def _partners(group: dist.ProcessGroup | None) -> Iterator[tuple[int, int]]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from raymega.config.schema import LayoutConfig
-from raymega.parallel.exchange import gather_into, scatter_sum_into
+from raymega.parallel.exchange import all_gather_into, reduce_scatter_into
 
 _PIPELINE = "pipeline"  # describes the groups that carry messages between stages, and nothing else
 
@@ -24,23 +24,37 @@ class Group:
     rank: int = 0
     size: int = 1
     handle: dist.ProcessGroup | None = None
-    splits_rows: bool = False  # sequence parallelism: between layers, each rank holds only its part of the rows
+    sequence_parallel: bool = False  # between layers, each rank holds only its part of the rows
+
+    @property
+    def row_parts(self) -> int:
+        """The number of parts into which the rows are divided between layers."""
+        return self.size if self.sequence_parallel else 1
+
+    @property
+    def splits_rows(self) -> bool:
+        """The released name of `sequence_parallel`."""
+        return self.sequence_parallel
 
     def part(self, rows: Tensor) -> Tensor:
         """Return this rank's rows."""
-        return rows.chunk(self.size)[self.rank] if self.splits_rows else rows
+        return rows.chunk(self.size)[self.rank] if self.sequence_parallel else rows
 
-    def gather(self, part: Tensor) -> Tensor:
+    def all_gather(self, part: Tensor) -> Tensor:
         """Collective: return all ranks' rows, in order."""
         whole = part.new_empty(self.size * len(part), *part.shape[1:])
-        gather_into(whole, part.contiguous(), self.handle)
+        all_gather_into(whole, part.contiguous(), self.handle)
         return whole
 
-    def scatter_sum(self, whole: Tensor) -> Tensor:
+    def reduce_scatter(self, whole: Tensor) -> Tensor:
         """Collective: return this rank's rows of the sum."""
         part = whole.new_empty(len(whole) // self.size, *whole.shape[1:])
-        scatter_sum_into(part, whole.contiguous(), self.handle)
+        reduce_scatter_into(part, whole.contiguous(), self.handle)
         return part
+
+    # Their released names.
+    gather = all_gather
+    scatter_sum = reduce_scatter
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Collective: add up `tensor`, in place if it is contiguous, and return it."""
@@ -59,7 +73,7 @@ class Group:
 
 @dataclass(frozen=True)
 class Mesh:
-    """Ranks are numbered with the tensor group innermost, so that it can stay on one node. The default is one rank."""
+    """Ranks are numbered with `tp_group` innermost, so that it can stay on one node. The default is one rank."""
 
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     world: Group = field(default_factory=Group)
@@ -67,7 +81,7 @@ class Mesh:
     dp_group: Group = field(default_factory=Group)
     pp_group: Group = field(default_factory=Group)
     stage_group: Group = field(default_factory=Group)  # all ranks that hold the same layers
-    replicas: DeviceMesh | None = None  # the data group, as FSDP wants it
+    replicas: DeviceMesh | None = None  # `dp_group`, as FSDP wants it
     shard_size: int = 1  # neighbouring replicas that divide one copy of the state
     timeout: timedelta | None = None  # of each group's collectives; None for the backend's default
 
@@ -82,23 +96,23 @@ class Mesh:
         ranks = np.arange(size).reshape(layout.pipeline, num_replicas, layout.tensor)
         replica_ranks = ranks.transpose(0, 2, 1).reshape(-1, num_replicas)
         world = _own_group(ranks.reshape(1, size), "world", device, timeout)
-        tensor = _own_group(ranks.reshape(-1, layout.tensor), "tensor", device, timeout)
-        data = _own_group(replica_ranks, "data", device, timeout)
-        pipeline = _own_group(ranks.reshape(layout.pipeline, -1).T, _PIPELINE, device, timeout)
+        tp_group = _own_group(ranks.reshape(-1, layout.tensor), "tensor", device, timeout)
+        dp_group = _own_group(replica_ranks, "data", device, timeout)
+        pp_group = _own_group(ranks.reshape(layout.pipeline, -1).T, _PIPELINE, device, timeout)
         if layout.tensor == 1:  # each further NCCL communicator takes GPU memory
-            stage = data
+            stage_group = dp_group
         elif num_replicas == 1:
-            stage = tensor
+            stage_group = tp_group
         else:
-            stage = _own_group(ranks.reshape(layout.pipeline, -1), "stage", device, timeout)
+            stage_group = _own_group(ranks.reshape(layout.pipeline, -1), "stage", device, timeout)
         return cls(
             device,
             world=world,
-            tp_group=replace(tensor, splits_rows=layout.sequence_parallel and layout.tensor > 1),
-            dp_group=data,
-            pp_group=pipeline,
-            stage_group=stage,
-            replicas=_fsdp_mesh(data, replica_ranks, shard_size, device, timeout),
+            tp_group=replace(tp_group, sequence_parallel=layout.sequence_parallel and layout.tensor > 1),
+            dp_group=dp_group,
+            pp_group=pp_group,
+            stage_group=stage_group,
+            replicas=_fsdp_mesh(dp_group, replica_ranks, shard_size, device, timeout),
             shard_size=shard_size,
             timeout=timeout,
         )
@@ -147,17 +161,21 @@ def _own_handle(table: NDArray[np.integer], name: str, timeout: timedelta | None
 
 
 def _fsdp_mesh(
-    data: Group, replica_ranks: NDArray[np.integer], shard_size: int, device: torch.device, timeout: timedelta | None
+    dp_group: Group,
+    replica_ranks: NDArray[np.integer],
+    shard_size: int,
+    device: torch.device,
+    timeout: timedelta | None,
 ) -> DeviceMesh | None:
     """`replica_ranks` has a row for each data group. `init_device_mesh` would make groups with no time-out of ours."""
-    if data.handle is None:
+    if dp_group.handle is None:
         return None
-    if shard_size == data.size:
-        return DeviceMesh.from_group(data.handle, device.type, mesh_dim_names=("shard",))
+    if shard_size == dp_group.size:
+        return DeviceMesh.from_group(dp_group.handle, device.type, mesh_dim_names=("shard",))
     grids = replica_ranks.reshape(len(replica_ranks), -1, shard_size)  # [data groups, copies, shards]
     copy: dist.ProcessGroup | None
     if shard_size == 1:  # FSDP wants a process group even for one rank
-        copy, shard = data.handle, _own_handle(grids.reshape(-1, 1), "shard", timeout)
+        copy, shard = dp_group.handle, _own_handle(grids.reshape(-1, 1), "shard", timeout)
     else:
         copy = _own_group(grids.transpose(0, 2, 1).reshape(-1, grids.shape[1]), "copy", device, timeout).handle
         shard = _own_group(grids.reshape(-1, shard_size), "shard", device, timeout).handle

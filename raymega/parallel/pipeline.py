@@ -16,9 +16,8 @@ from raymega.errors import TrainingError
 from raymega.parallel.mesh import Mesh
 
 Activations = tuple[Tensor, ...]
-Forward = Callable[
-    [int, int, Activations], Activations
-]  # (stage, micro-batch, input); the last stage returns its objective
+# Given a stage, the number of a micro-batch and its input, returns the output. The last stage returns its objective.
+Forward = Callable[[int, int, Activations], Activations]
 BeforeBackward = Callable[[int, bool], None]  # (stage, whether it is the last micro-batch)
 
 # The library checks each output against its declared type. A head chooses its objective's, so that is cast to this.
@@ -26,10 +25,15 @@ _OBJECTIVE_DTYPE = torch.float64
 
 
 class Pipeline:
-    """`widths[s]` is the number of tensors that stage `s` takes, each shaped like `boundary`."""
+    """`num_received[s]` is the number of tensors that stage `s` takes, each shaped like `boundary`."""
 
-    def __init__(self, mesh: Mesh, widths: Sequence[int], boundary: Tensor, before_backward: BeforeBackward) -> None:
-        self.mesh, self.widths, self.boundary, self.before_backward = mesh, widths, boundary, before_backward
+    def __init__(
+        self, mesh: Mesh, num_received: Sequence[int], boundary: Tensor, before_backward: BeforeBackward
+    ) -> None:
+        self.mesh = mesh
+        self.num_received = num_received
+        self.boundary = boundary
+        self.before_backward = before_backward
         self._schedules: Mapping[int, Any] = {}
         self._forward: Forward | None = None
 
@@ -37,7 +41,8 @@ class Pipeline:
         """Run forward and backward on `count` micro-batches. Collective over the pipeline group."""
         if count not in self._schedules:
             self._schedules = {count: self._schedule(count)}  # only one: each holds its own receive buffers
-        self._forward, numbers = forward, torch.arange(count)
+        self._forward = forward
+        numbers = torch.arange(count)
         first = (numbers,) if self.mesh.pp_group.rank == 0 else ()
         try:
             self._schedules[count].step(*first, target=numbers, return_outputs=False)
@@ -46,29 +51,31 @@ class Pipeline:
         finally:
             self._forward = None
 
-    def call(self, stage: int, number: int, carry: Activations) -> Activations:
+    def call(self, stage: int, number: int, received: Activations) -> Activations:
         assert self._forward is not None
-        outputs = self._forward(stage, number, carry if stage else ())
-        if stage == len(self.widths) - 1:
+        outputs = self._forward(stage, number, received if stage else ())
+        if stage == len(self.num_received) - 1:
             (objective,) = outputs
             return (objective.to(_OBJECTIVE_DTYPE).reshape(()),)
         if max(map(len, outputs)) > len(self.boundary):
             raise TrainingError("a sample is longer than data.seq_len, which a pipeline cannot pass on")
-        return tuple(F.pad(x, (0, 0, 0, len(self.boundary) - len(x))) for x in outputs)
+        # The library runs backward through every stage, also one whose parameters are all frozen.
+        return tuple(F.pad(x, (0, 0, 0, len(self.boundary) - len(x))).requires_grad_() for x in outputs)
 
     def _schedule(self, count: int) -> Any:
-        group, last = self.mesh.pp_group, len(self.widths) - 1
+        pp_group = self.mesh.pp_group
+        last = len(self.num_received) - 1
         objective = self.boundary[0, 0].to(_OBJECTIVE_DTYPE)
         stages = []
-        for index in range(group.rank, last + 1, group.size):
+        for index in range(pp_group.rank, last + 1, pp_group.size):
             # Declared, or the library would run an extra forward to find them.
-            takes = (self.boundary,) * self.widths[index] if index else (torch.zeros(1, dtype=torch.long),)
-            gives = (self.boundary,) * self.widths[index + 1] if index < last else (objective,)
-            stage = _Stage(_Call(self, index), index, last + 1, self.mesh.device, takes, gives, group=group.handle)
+            takes = (self.boundary,) * self.num_received[index] if index else (torch.zeros(1, dtype=torch.long),)
+            gives = (self.boundary,) * self.num_received[index + 1] if index < last else (objective,)
+            stage = _Stage(_Call(self, index), index, last + 1, self.mesh.device, takes, gives, group=pp_group.handle)
             stage.before_backward = lambda number, index=index: self.before_backward(index, number == count - 1)
             stages.append(stage)
         options: dict[str, Any] = {"loss_fn": lambda output, _: output, "scale_grads": False}
-        schedule = choose_schedule(count, group.size, len(stages))
+        schedule = choose_schedule(count, pp_group.size, len(stages))
         return schedule(stages[0] if len(stages) == 1 else stages, count, **options)
 
 
@@ -87,8 +94,8 @@ class _Call(nn.Module):
         super().__init__()
         self.pipeline, self.stage = pipeline, stage
 
-    def forward(self, *carry: Tensor, number: int) -> Tensor | Activations:
-        outputs = self.pipeline.call(self.stage, number, carry)
+    def forward(self, *received: Tensor, number: int) -> Tensor | Activations:
+        outputs = self.pipeline.call(self.stage, number, received)
         return outputs[0] if len(outputs) == 1 else outputs
 
 

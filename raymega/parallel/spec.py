@@ -1,67 +1,68 @@
-"""One description of each parameter, behind initialisation, gradient norms and checkpoints."""
+"""The description of one parameter: what it is, how ranks divide it, and where its gradient is summed. No torch."""
 
+import math
 from dataclasses import dataclass
+from typing import Literal
 
-import torch
-from torch import Tensor, nn
+from raymega.integers import ceil_div, round_up
 
-from raymega.parallel.mesh import Group
+Role = Literal["matrix", "embedding", "output", "relative_bias", "bias", "gain"]
+
+# What the ranks of a tensor-parallel group are doing at the point where a parameter is used.
+Region = Literal[
+    "tensor_parallel",  # each computes its own heads or features, as inside attention and the MLP
+    "sequence_parallel",  # between those: under sequence parallelism each has its own tokens, and otherwise all
+    "replicated",  # all compute the same, as in a task's head
+]
 
 
 @dataclass(frozen=True)
 class ParamSpec:
     shape: tuple[int, ...]  # of the whole tensor, without padding
-    split_dim: int | None = None  # the dimension that the tensor group divides
-    multiple: int = 1  # each rank's part of it is padded with zeros to a multiple of this
-    mean: float = 0.0
-    std: float = 0.0
+    role: Role
+    region: Region
+    tp_dim: int | None = None  # the dimension that the tensor-parallel group divides; FSDP always divides the first
+    tp_multiple: int = 1  # each rank's part of that dimension is padded with zeros to a multiple of this
+    rows: Literal["tokens", "positions"] | None = None  # what it has a row for, if a new run may change their number
+    std: float = 0.0  # of its initial values
+    trainable: bool = True
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def mean(self) -> float:
+        """Of its initial values."""
+        return 1.0 if self.role == "gain" else 0.0
 
     @property
     def decay(self) -> bool:
-        return len(self.shape) > 1
+        return self.role not in ("bias", "gain")
 
-    def local_shape(self, tensor_size: int) -> tuple[int, ...]:
-        return tuple(
-            -(-size // (tensor_size * self.multiple)) * self.multiple if dim == self.split_dim else size
-            for dim, size in enumerate(self.shape)
-        )
+    def grad_groups(self, sequence_parallel: bool) -> tuple[Literal["dp", "tp"], ...]:
+        """Return the groups whose ranks each hold a part of the gradient, and must sum it.
 
-    def local_offset(self, tensor: Group) -> tuple[int, ...]:
-        local = self.local_shape(tensor.size)
-        return tuple(tensor.rank * size if dim == self.split_dim else 0 for dim, size in enumerate(local))
+        A parameter that several pipeline stages hold is summed over those too.
+        """
+        if not self.trainable:
+            return ()
+        work_differs = self.region == "tensor_parallel" or (self.region == "sequence_parallel" and sequence_parallel)
+        if work_differs and self.tp_dim is None:
+            return ("dp", "tp")
+        return ("dp",)
 
+    def local_shape(self, tp_size: int) -> tuple[int, ...]:
+        shape = list(self.shape)
+        if self.tp_dim is not None:
+            shape[self.tp_dim] = round_up(ceil_div(shape[self.tp_dim], tp_size), self.tp_multiple)
+        return tuple(shape)
 
-class Layer(nn.Module):
-    """A module whose parameters are declared by their specs. They have no storage until the model is placed."""
+    def local_size(self, tp_size: int) -> int:
+        return math.prod(self.local_shape(tp_size))
 
-    def __init__(self, tensor: Group) -> None:
-        super().__init__()
-        self.tensor = tensor
-        self.specs: dict[str, ParamSpec] = {}
-
-    def declare(self, name: str, spec: ParamSpec) -> nn.Parameter:
-        self.specs[name] = spec
-        return nn.Parameter(torch.empty(spec.local_shape(self.tensor.size), device="meta"))
-
-
-def specs_of(model: nn.Module) -> dict[str, ParamSpec]:
-    return {
-        f"{path}.{name}".lstrip("."): spec
-        for path, module in model.named_modules()
-        if isinstance(module, Layer)
-        for name, spec in module.specs.items()
-    }
-
-
-@dataclass(frozen=True)
-class TensorSlice:
-    """A live view of the box of a whole tensor that this rank holds."""
-
-    shape: tuple[int, ...]  # of the whole tensor
-    offset: tuple[int, ...]
-    data: Tensor
-    owned: bool  # of the ranks that hold this box, exactly one owns it
-
-    @property
-    def box(self) -> tuple[slice, ...]:
-        return tuple(slice(start, start + size) for start, size in zip(self.offset, self.data.shape, strict=True))
+    def local_offset(self, tp_rank: int, tp_size: int) -> tuple[int, ...]:
+        offset = [0] * len(self.shape)
+        if self.tp_dim is not None:
+            offset[self.tp_dim] = tp_rank * self.local_shape(tp_size)[self.tp_dim]
+        return tuple(offset)

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from raymega.config.schema import LayoutConfig
+from raymega.integers import ceil_div
 from raymega.job.devices import Device
-from raymega.job.footprint import Footprint, Stage
+from raymega.job.footprint import Footprint, StageFootprint
 from raymega.job.job import Job
 from raymega.job.memory import USABLE, Memory, Split, fit_micro_batch, peak_memory
-from raymega.model.stages import unit_costs
+from raymega.model.spec.stages import unit_costs
 
 EFFICIENCY = 0.5  # of the nominal rate, on large matrices
 LINK_EFFICIENCY = 0.7
@@ -37,13 +38,16 @@ class Cost:
 
 
 def cost_of(job: Job, layout: LayoutConfig, workers: int, device: Device, step_flops: float) -> Cost:
-    footprint = Footprint(replace(job.config, layout=layout), job.arch, device.gpu)
-    replicas, size = workers // layout.replica_size, layout.micro_batch
+    footprint = Footprint(replace(job.config, layout=layout), job.spec, device.gpu)
+    replicas = workers // layout.replica_size
+    size = layout.micro_batch
     size = fit_micro_batch(footprint, replicas, device.memory_bytes) if size == "auto" else size
     split = Split.of(job.config.train.global_batch, replicas, size)
     memory = peak_memory(footprint, split)
     traffic = Traffic(
-        *(round(max(sent(footprint, split, stages) for stages in footprint.ranks)) for sent in _GROUP_TRAFFIC)
+        tensor=round(max(_tensor_traffic(footprint, split, stages) for stages in footprint.ranks)),
+        pipeline=round(max(_pipeline_traffic(footprint, split, stages) for stages in footprint.ranks)),
+        data=round(max(_data_traffic(footprint, split, stages) for stages in footprint.ranks)),
     )
     seconds = _computing(footprint, split, device, step_flops) + _waiting(layout, traffic, workers, device)
     fits = memory.total <= USABLE * device.memory_bytes
@@ -53,11 +57,12 @@ def cost_of(job: Job, layout: LayoutConfig, workers: int, device: Device, step_f
 def _computing(footprint: Footprint, split: Split, device: Device, step_flops: float) -> float:
     """The seconds of the busiest rank, with those in which the pipeline fills and drains."""
     config, layout = footprint.config, footprint.config.layout
-    costs, batch = unit_costs(config, footprint.model), config.train.global_batch
-    busiest = max(sum(costs[unit] for stage in stages for unit in stage.units) for stages in footprint.ranks)
-    flops = step_flops * -(-batch // split.replicas) / batch * busiest / sum(costs) / layout.tensor
+    costs = unit_costs(config, footprint.model)
+    batch = config.train.global_batch
+    busiest = max(sum(costs[unit] for stage in stages for unit in stage.spec.units) for stages in footprint.ranks)
+    flops = step_flops * ceil_div(batch, split.replicas) / batch * busiest / sum(costs) / layout.tensor
     tokens = split.samples * config.data.seq_len
-    efficiency = EFFICIENCY * tokens / (tokens + _HALF_SPEED_TOKENS * device.gpu)
+    efficiency = EFFICIENCY * tokens / (tokens + _HALF_SPEED_TOKENS) if device.gpu else EFFICIENCY
     bubble = 1 + (layout.pipeline - 1) / (split.count * layout.interleave)
     return flops * _REPEATED[layout.recompute] * bubble / (efficiency * device.flops(config.train.precision))
 
@@ -78,33 +83,31 @@ def _ring(size: int) -> float:
     return (size - 1) / size
 
 
-def _tensor_traffic(footprint: Footprint, split: Split, stages: Sequence[Stage]) -> float:
+def _tensor_traffic(footprint: Footprint, split: Split, stages: Sequence[StageFootprint]) -> float:
     """Each branch makes one sum in forward and one in backward, and recomputing repeats the first."""
-    model, layout, lengths = footprint.model, footprint.config.layout, footprint.lengths
-    encoder = sum(1 <= unit <= model.num_layers for stage in stages for unit in stage.units)
-    decoder = sum(len(stage.blocks) for stage in stages) - encoder
+    layout, lengths = footprint.config.layout, footprint.lengths
+    encoder = sum(len(stage.spec.blocks) for stage in stages)
+    decoder = sum(len(stage.spec.decoder_blocks) for stage in stages)
     rows = split.count * split.samples * (2 * encoder * lengths.tokens + 3 * decoder * lengths.decoder)
     sums = 3 if layout.recompute == "full" else 2
-    return rows * model.hidden_size * footprint.compute * sums * 2 * _ring(layout.tensor)
+    return rows * footprint.model.arch.hidden_size * footprint.compute_bytes * sums * 2 * _ring(layout.tensor)
 
 
-def _pipeline_traffic(footprint: Footprint, split: Split, stages: Sequence[Stage]) -> float:
+def _pipeline_traffic(footprint: Footprint, split: Split, stages: Sequence[StageFootprint]) -> float:
     """Activations onward, their gradients back, and the gradient of an embedding that another rank has too."""
     holders = sum(any(stage.words for stage in each) for each in footprint.ranks)
     words = max(stage.words for stage in stages) / footprint.config.layout.replicas_per_copy(split.replicas)
-    crossing = split.count * split.samples * footprint.boundary * sum(stage.carried for stage in stages)
-    return crossing + words * footprint.master * 2 * _ring(holders)
+    crossing = split.count * split.samples * footprint.boundary_bytes * sum(stage.num_crossing for stage in stages)
+    return crossing + words * footprint.master_bytes * 2 * _ring(holders)
 
 
-def _data_traffic(footprint: Footprint, split: Split, stages: Sequence[Stage]) -> float:
+def _data_traffic(footprint: Footprint, split: Split, stages: Sequence[StageFootprint]) -> float:
     layout = footprint.config.layout
     shards = layout.replicas_per_copy(split.replicas)
-    blocks, root = sum(sum(stage.blocks) for stage in stages), sum(stage.root for stage in stages)
+    blocks = sum(sum(stage.blocks) for stage in stages)
+    root = sum(stage.root for stage in stages)
     block_gathers, root_gathers = (2 * split.count, split.count) if layout.zero == 3 else (1, 1)
-    gathered = blocks * footprint.compute * block_gathers + root * footprint.master * root_gathers
-    gradients = (blocks + root) * footprint.master
+    gathered = blocks * footprint.compute_bytes * block_gathers + root * footprint.master_bytes * root_gathers
+    gradients = sum(stage.trained for stage in stages) * footprint.master_bytes
     reduced = gradients * (split.count if layout.zero >= 2 else 1)
     return (gathered + reduced) * _ring(shards) + gradients / shards * 2 * _ring(split.replicas // shards)
-
-
-_GROUP_TRAFFIC = (_tensor_traffic, _pipeline_traffic, _data_traffic)

@@ -13,11 +13,12 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from raymega.data.batch import BatchSplitter
 from raymega.engine.engine import Engine
 from raymega.errors import ConfigError, TrainingError
+from raymega.integers import round_up
 from raymega.job.footprint import Footprint
 from raymega.job.job import Job
 from raymega.job.kernels import choose_kernels
 from raymega.job.memory import fit_micro_batch
-from raymega.model.stages import cut_stages, num_units
+from raymega.model.spec.stages import cut_stages, num_units
 from raymega.parallel.mesh import Mesh
 from raymega.parallel.pipeline import choose_schedule
 from raymega.planner.calls import Call, Recorder, check_agreement
@@ -65,8 +66,9 @@ def dry_run(job: Job, world_size: int) -> DryRunReport:
             f"{world_size} ranks cannot hold layout.tensor={layout.tensor} x layout.pipeline={layout.pipeline}; "
             f"use a multiple of {layout.replica_size}"
         )
-    job, hollow = _fix_micro_batch(job, world_size), FakeTensors()
-    ranks = {rank: _play(job, rank, world_size, hollow) for rank in choose_ranks(job, world_size)}
+    job = _fix_micro_batch(job, world_size)
+    fake_tensors = FakeTensors()
+    ranks = {rank: _play(job, rank, world_size, fake_tensors) for rank in choose_ranks(job, world_size)}
     return DryRunReport(world_size, ranks, check_agreement({rank: played.calls for rank, played in ranks.items()}))
 
 
@@ -87,9 +89,11 @@ def choose_ranks(job: Job, world_size: int) -> list[int]:
 
 def _distinct_places(job: Job) -> list[int]:
     """Return one of each set of pipeline ranks that hold the same kinds of unit."""
-    depth, size, stages = job.arch.num_layers, job.config.layout.pipeline, cut_stages(job.config, job.arch)
+    depth = len(job.spec.blocks)
+    size = job.config.layout.pipeline
+    stages = cut_stages(job.config, job.spec)
     # The embeddings, the first block, the middle ones, the last, the decoder's first, its others, and the head.
-    edges = sorted([1, 2, depth, depth + 1, depth + 2, num_units(job.arch) - 1])
+    edges = sorted([1, 2, depth, depth + 1, depth + 2, num_units(job.spec) - 1])
     kinds = {
         tuple(frozenset(bisect_right(edges, unit) for unit in units) for units in stages[place::size]): place
         for place in range(size)
@@ -103,16 +107,16 @@ def _fix_micro_batch(job: Job, world_size: int) -> Job:
     if layout.micro_batch != "auto":
         return job
     num_replicas = world_size // layout.replica_size
-    size = fit_micro_batch(Footprint(config, job.arch, True), num_replicas, _GPU_BYTES)
+    size = fit_micro_batch(Footprint(config, job.spec, gpu=True), num_replicas, _GPU_BYTES)
     return replace(job, config=replace(config, layout=replace(layout, micro_batch=size)))
 
 
-def _play(job: Job, rank: int, world_size: int, hollow: FakeTensors) -> Played:
+def _play(job: Job, rank: int, world_size: int, fake_tensors: FakeTensors) -> Played:
     cpu = torch.device("cpu")
     kernels = replace(choose_kernels(job, torch.device("cuda")), device=cpu, compiled=False, gpu_chunks=True)
     with _fake_world(rank, world_size):
         mesh = Mesh.build(cpu, job.config.layout)
-        with hollow:
+        with fake_tensors:
             engine = Engine(job, mesh, kernels)
             batches = engine.splitter.load(job.data.train, range(_short_batch(job, engine.splitter)))
             with Recorder() as recorder:
@@ -142,4 +146,5 @@ def _short_batch(job: Job, splitter: BatchSplitter) -> int:
     counts = range(min(2, len(parts)), len(parts) + 1)
     schedule = choose_schedule(len(parts), layout.pipeline, layout.interleave)
     count = next(n for n in counts if choose_schedule(n, layout.pipeline, layout.interleave) is schedule)
-    return min(whole, count * len(parts[0]) * splitter.num_replicas - -whole % splitter.num_replicas)
+    shortfall = round_up(whole, splitter.num_replicas) - whole
+    return min(whole, count * len(parts[0]) * splitter.num_replicas - shortfall)

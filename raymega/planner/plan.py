@@ -1,6 +1,5 @@
 """`raymega.plan`: the size of a job, worked out without running it."""
 
-import math
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -10,11 +9,12 @@ from raymega.config.schema import Config
 from raymega.data.batch import collate
 from raymega.data.stream import Stream
 from raymega.errors import UserError
+from raymega.integers import round_up
 from raymega.job.devices import Device, parse_devices, this_cpu
-from raymega.job.footprint import all_shapes
 from raymega.job.job import Job
 from raymega.launch.driver.sizing import Sizing
-from raymega.model.flops import useful_flops
+from raymega.model.spec.flops import useful_flops
+from raymega.optim.spec import OPTIMIZERS
 from raymega.planner.cost import EFFICIENCY, LINK_EFFICIENCY, Cost, cost_of
 from raymega.planner.layouts import rank_layouts
 from raymega.planner.sketch import sketch
@@ -89,21 +89,24 @@ def plan(config: ConfigSource, overrides: Overrides = (), *, devices: str | None
 
     Raises `UserError` for settings that contradict each other. What else `train` would refuse is in `refusals`.
     """
-    loaded, device, said = _place(load_config(config, overrides), devices)
+    loaded, device, said = _choose_devices(load_config(config, overrides), devices)
     made = sketch(loaded)
-    job, workers, train = made.job, Sizing.of(loaded).minimum, made.job.config.train
-    probe = collate(job.data.train.samples(range(count := _probe_size(job))), range(count))
-    samples, sample_flops = samples_within(train, made.steps), useful_flops(job.arch, probe) / count
-    parameters = sum(map(math.prod, all_shapes(job.config.task, job.arch).values()))
+    job = made.job
+    train = job.config.train
+    workers = Sizing.of(loaded).minimum
+    samples = samples_within(train, made.steps)
+    count = _probe_size(job)
+    probe = collate(job.data.train.samples(range(count)), range(count))
+    sample_flops = useful_flops(job.spec, probe) / count
     return Plan(
         job=job,
-        parameters=parameters,
+        parameters=job.spec.size,
         steps=made.steps,
         samples=samples,
         tokens=samples * probe.num_tokens // count,
         flops=samples * sample_flops,
         corpora=_corpora(loaded, job, samples),
-        checkpoint_bytes=3 * parameters * (8 if train.precision == "fp64" else 4),  # weights and two moments
+        checkpoint_bytes=_checkpoint_bytes(job),
         workers=workers,
         device=device,
         cost=cost_of(job, job.config.layout, workers, device, sample_flops * train.global_batch),
@@ -113,11 +116,17 @@ def plan(config: ConfigSource, overrides: Overrides = (), *, devices: str | None
     )
 
 
+def _checkpoint_bytes(job: Job) -> int:
+    optimizer = OPTIMIZERS[job.config.optim.kind]
+    elements = sum(param.size * (1 + len(optimizer.state_names(param))) for param in job.spec.parameters.values())
+    return elements * (8 if job.config.train.precision == "fp64" else 4)
+
+
 def _probe_size(job: Job) -> int:
     return max(1, min(_PROBED_SAMPLES, 2**20 // job.config.data.seq_len))
 
 
-def _place(config: Config, devices: str | None) -> tuple[Config, Device, list[str]]:
+def _choose_devices(config: Config, devices: str | None) -> tuple[Config, Device, list[str]]:
     """Settle the device and the number of workers."""
     if devices is None:
         sizing = Sizing.of(config)
@@ -127,11 +136,12 @@ def _place(config: Config, devices: str | None) -> tuple[Config, Device, list[st
         if sizing.maximum > sizing.minimum:
             said.append(f"The run is sized at its fewest workers, {sizing.minimum}, where each holds most.")
         return config, device, said
-    (count, device), layout = parse_devices(devices), config.layout
-    if count % (replica := layout.replica_size):
+    count, device = parse_devices(devices)
+    layout = config.layout
+    if count % layout.replica_size:
         raise UserError(
             f"--devices {devices} is not a multiple of layout.tensor={layout.tensor} x layout.pipeline="
-            f"{layout.pipeline}; use {replica * -(-count // replica)} devices, or change the layout"
+            f"{layout.pipeline}; use {round_up(count, layout.replica_size)} devices, or change the layout"
         )
     return replace(config, cluster=replace(config.cluster, workers=count)), device, []
 

@@ -58,7 +58,12 @@ def _placement(plan: Plan) -> list[str]:
 def _memory(plan: Plan) -> list[str]:
     kinds = [(kind.replace("_", " "), format_bytes(size)) for kind, size in asdict(plan.cost.memory).items() if size]
     total, capacity = plan.memory_bytes_per_rank, plan.device.memory_bytes
-    verdict = "fits" if plan.cost.fits else "DOES NOT FIT" if total > capacity else f"TIGHT, over {USABLE:.0%}"
+    if plan.cost.fits:
+        verdict = "fits"
+    elif total > capacity:
+        verdict = "DOES NOT FIT"
+    else:
+        verdict = f"TIGHT, over {USABLE:.0%}"
     return format_table([*kinds, ("total", f"{format_bytes(total)} of {format_bytes(capacity)}: {verdict}")])
 
 
@@ -71,8 +76,10 @@ def _layouts(plan: Plan) -> list[str]:
         )
         for cost in plan.layouts[:_SHOWN_LAYOUTS]
     ]
-    more = len(plan.layouts) - len(rows)
-    return format_table([("memory", "time", "overrides"), *rows]) + [f"--json lists {more} more."] * (more > 0)
+    lines = format_table([("memory", "time", "overrides"), *rows])
+    if more := len(plan.layouts) - len(rows):
+        lines.append(f"--json lists {more} more.")
+    return lines
 
 
 def _overrides(plan: Plan, cost: Cost) -> str:

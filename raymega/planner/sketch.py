@@ -20,8 +20,8 @@ from raymega.tasks.denoising.mixture import mixture
 from raymega.tasks.task import task_of
 
 if TYPE_CHECKING:
+    from raymega.model.head import Head
     from raymega.model.kernels.choice import Kernels
-    from raymega.model.transformer import Head
     from raymega.parallel.mesh import Group
 
 _VOCABULARIES = {
@@ -31,7 +31,9 @@ _VOCABULARIES = {
     "t5": (32_128, "T5's"),
     "ul2": (32_128, "T5's"),
 }
-_SQUAD_QUESTIONS, _SOME_SAMPLES, _ENDLESS = 87_599, 10**6, 10**15
+_SQUAD_QUESTIONS = 87_599
+_SOME_SAMPLES = 10**6
+_ENDLESS = 10**15
 
 
 @dataclass(frozen=True)
@@ -44,9 +46,13 @@ class Sketch:
 
 def sketch(config: Config) -> Sketch:
     """Raise `UserError` only for settings that contradict each other."""
-    stand_in, train, task = _StandIn(config), config.train, task_of(config)
+    stand_in = _StandIn(config)
+    task = task_of(config)
+    train = config.train
     config = _fill_blanks(config, stand_in)
-    if empty := train.steps == 0 or (train.samples or _ENDLESS) < (train.rampup or [train.global_batch])[0]:
+    first_batch = train.rampup[0] if train.rampup else train.global_batch
+    empty = train.steps == 0 or (train.samples or _ENDLESS) < first_batch
+    if empty:
         stand_in.refusals.append("the run has no whole step; raise train.steps or train.samples")
         config = replace(config, train=replace(train, steps=1, samples=None))
     check(config)

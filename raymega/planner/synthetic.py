@@ -23,16 +23,18 @@ class Synthetic:
         return [self._sample(index) for index in indices]
 
     def _sample(self, index: int) -> Sample:
-        task, lengths = self.config.task, Lengths.of(self.config)
+        task = self.config.task
+        lengths = Lengths.of(self.config)
         ids, labels = np.random.default_rng(index).integers(self.vocab_size, size=(2, lengths.tokens))
-        labels, types = labels[: lengths.scored], (np.arange(len(ids)) >= len(ids) // 2).astype(np.int64)
+        labels = labels[: lengths.scored]
+        types = (np.arange(len(ids)) >= len(ids) // 2).astype(np.int64)
         if isinstance(task, BertTask):
             return _masked(ids, labels, types, None if task.sentence_task == "none" else index % 2)
         if isinstance(task, DenoisingTask):
             return _denoised(ids, labels, index % len(DENOISERS) if task.kind == "ul2" else None)
         if isinstance(task, SquadTask):
-            span, length = np.array([[0, len(ids) - 1]]), np.array([len(ids)])
-            return Sample(ids, {"span": span, "length": length}, {"span": 1}, types=types)
+            fields = {"span": np.array([[0, len(ids) - 1]]), "length": np.array([len(ids)])}
+            return Sample(ids, fields, {"span": 1}, types=types)
         documents = types if getattr(task, "reset_attention", False) else None
         return Sample(ids, {"labels": labels}, {"lm": len(labels)}, documents=documents)
 
@@ -41,7 +43,8 @@ def _masked(ids: Ints, labels: Ints, types: Ints, sentence: int | None) -> Sampl
     labels[0] = -1  # the first row is read by the sentence head alone
     sample = Sample(ids, {"labels": labels}, {"lm": len(labels) - 1}, wanted=np.arange(len(labels)), types=types)
     if sentence is not None:
-        sample.fields["sentence_label"], sample.counts["sentence"] = np.array([sentence]), 1
+        sample.fields["sentence_label"] = np.array([sentence])
+        sample.counts["sentence"] = 1
     return sample
 
 
@@ -49,5 +52,6 @@ def _denoised(ids: Ints, labels: Ints, family: int | None) -> Sample:
     sample = Sample(ids, {"labels": labels}, {"lm": len(labels)}, decoder_ids=np.roll(labels, 1))
     if family is not None:
         sample.fields["denoiser"] = np.full(len(labels), family)
-        sample.counts |= {f"lm/{name}": len(labels) * (number == family) for number, name in enumerate(DENOISERS)}
+        for number, name in enumerate(DENOISERS):
+            sample.counts[f"lm/{name}"] = len(labels) if number == family else 0
     return sample

@@ -15,8 +15,8 @@ from raymega.tasks.gpt import data as gpt_data
 from raymega.tasks.squad import data as squad_data
 
 if TYPE_CHECKING:
+    from raymega.model.head import Head
     from raymega.model.kernels.choice import Kernels
-    from raymega.model.transformer import Head
     from raymega.parallel.mesh import Group
 
 

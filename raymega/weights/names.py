@@ -62,6 +62,8 @@ _NAMES: dict[str, dict[str, str]] = {
     | {"embeddings.words": "shared", "head.words": "lm_head"},
 }
 MODEL_TYPES = tuple(_NAMES)
+# GPT-2's Conv1D stores these transposed.
+GPT2_TRANSPOSED = {f"blocks.#.{layer}.weight" for layer in ("attention.qkv", "attention.output", "mlp.up", "mlp.down")}
 
 
 def names_of(model_type: str, gated: bool = False) -> Names:
@@ -77,9 +79,9 @@ def to_ours(name: str, names: Names) -> str | None:
     return _translate(name, ((theirs, ours) for ours, theirs in names.items()))
 
 
-def is_conv1d(name: str) -> bool:
-    """Whether GPT-2 stores our `name` transposed."""
-    return bool(re.fullmatch(r"blocks\.\d+\.(attention|mlp)\.\w+\.weight", name))
+def pattern_of(name: str) -> str:
+    """Return `name` as the tables spell it, with `#` for the number of its layer."""
+    return re.sub(r"\.\d+\.", ".#.", name)
 
 
 def _translate(name: str, pairs: Iterable[tuple[str, str]]) -> str | None:

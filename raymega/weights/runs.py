@@ -33,9 +33,11 @@ def find_checkpoint(location: str | os.PathLike[str], key: str = "") -> StorageP
     folder = find_path(os.fspath(location))
     if found := newest_checkpoint(folder):
         return found
-    kept = Store(run).steps() if (run := run_of(folder)) else []
+    run = run_of(folder)
+    kept = Store(run).steps() if run else []
     advice = f"that run keeps steps {kept}" if kept else advise_on_run(folder)
-    raise CheckpointError(f"{key}{': ' * bool(key)}{folder} holds no checkpoint; {advice}")
+    prefix = f"{key}: " if key else ""
+    raise CheckpointError(f"{prefix}{folder} holds no checkpoint; {advice}")
 
 
 def advise_on_run(folder: StoragePath) -> str:
@@ -72,7 +74,8 @@ def open_checkpoint(folder: StoragePath) -> SourceModel:
 
 
 def tokenizer_of(checkpoint: StoragePath) -> str | None:
-    return tokenizer_in(run / "tokenizer") if (run := run_of(checkpoint)) else None
+    run = run_of(checkpoint)
+    return tokenizer_in(run / "tokenizer") if run else None
 
 
 def _assemble(folder: StoragePath, tensor: StoredTensor) -> Array:

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ Shape = tuple[int, ...]
 WORDS = "embeddings.words.weight"
 POSITIONS = "embeddings.positions.weight"
 OUTPUT = "head.words.weight"
-BY_TOKEN = (WORDS, OUTPUT, "head.bias")  # the tensors with a row for each token
+QKV = ("query", "key", "value")
 
 _FREE = ("style", "dropout", "attention_dropout", "init_std", "scaled_init")
 
@@ -75,6 +76,16 @@ def matrix_shape(weights: dict[str, Weight], name: str, origin: object) -> Shape
 
 def count_blocks(weights: dict[str, Weight]) -> int:
     return len({name.split(".")[1] for name in weights if name.startswith("blocks.")})
+
+
+def unfuse_qkv(weights: dict[str, Weight], take: Callable[[Weight, int], Weight]) -> dict[str, Weight]:
+    """Replace each block's `qkv` with a query, a key and a value. `take` returns one of the three, by its number."""
+    weights = dict(weights)
+    for layer, suffix in product(range(count_blocks(weights)), ("weight", "bias")):
+        if fused := weights.pop(f"blocks.{layer}.attention.qkv.{suffix}", None):
+            for index, projection in enumerate(QKV):
+                weights[f"blocks.{layer}.attention.{projection}.{suffix}"] = take(fused, index)
+    return weights
 
 
 def tokenizer_in(folder: StoragePath) -> str | None:

@@ -9,7 +9,8 @@ from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 
 from raymega.config.architecture import Architecture
 from raymega.engine.engine import Engine
-from raymega.model.stages import cut_stages
+from raymega.model.spec.model import ModelSpec
+from raymega.model.spec.stages import cut_stages
 from tests.gradients import assert_same_step, gradients
 from tests.ranks import mesh_for, on_ranks, train_on_ranks
 from tests.tiny import column, tiny_config, tiny_job
@@ -83,7 +84,7 @@ def units_left_unfinished(job):
 def test_a_replicated_stage_that_holds_only_the_head_finishes_its_backward(corpus):
     settings = {"model__vocab_size": 4096, "layout": {"pipeline": 2, "micro_batch": 2}}
     job = tiny_job(corpus, "gpt", train__precision="bf16", **settings)
-    assert len(cut_stages(job.config, job.arch)[-1]) == 1
+    assert len(cut_stages(job.config, job.spec)[-1]) == 1
     assert on_ranks(4, units_left_unfinished, job) == [[]] * 4
     assert_same_step(gradients(tiny_job(corpus, "gpt", model__vocab_size=4096)), gradients(job, 4), 3e-2)
 
@@ -106,7 +107,7 @@ def test_tied_embeddings_stay_bit_identical_across_stages(corpus):
 def test_stages_are_balanced_by_cost(corpus):
     config = tiny_config(corpus, "gpt", model__num_layers=10, model__hidden_size=1024, layout__pipeline=3)
     # With this vocabulary the head costs as much as four blocks.
-    assert [len(stage) for stage in cut_stages(config, Architecture.of(config, 50_257))] in (
+    assert [len(stage) for stage in cut_stages(config, ModelSpec.of(config.task, Architecture.of(config, 50_257)))] in (
         [6, 5, 1],
         [6, 4, 2],
         [5, 5, 2],

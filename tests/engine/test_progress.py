@@ -5,13 +5,13 @@ from functools import partial
 from itertools import pairwise
 from types import SimpleNamespace
 
-from raymega.engine import engine
 from raymega.engine.engine import Engine
 from raymega.engine.feed import build_batches, local_feed
 from raymega.engine.loop import Loop
 from raymega.job.messages import Heartbeat, Loaded, Metrics, Start
 from raymega.job.progress import Progress
 from raymega.parallel.mesh import Mesh
+from raymega.parallel.parameters import ParamShard
 from tests.ranks import train_on_ranks
 from tests.tiny import tiny_config, tiny_job
 
@@ -37,8 +37,8 @@ def test_every_tensor_micro_batch_and_stretch_of_samples_is_a_sign_of_progress(c
 
 def test_weights_that_will_be_loaded_are_not_drawn(corpus, tmp_path, monkeypatch):
     train_on_ranks(1, tiny_config(corpus, "gpt", tmp_path / "first", train__steps=1))
-    drawn, draw = [], engine.initialise
-    monkeypatch.setattr(engine, "initialise", lambda shard, seed: drawn.append(shard.name) or draw(shard, seed))
+    drawn, draw = [], ParamShard.initialise
+    monkeypatch.setattr(ParamShard, "initialise", lambda shard, seed: drawn.append(shard.name) or draw(shard, seed))
     job = tiny_job(corpus, "gpt", tmp_path / "second", model__init_from=str(tmp_path / "first"), data__seq_len=32)
     Engine(job, Mesh()).initialise()
     assert drawn == ["embeddings.positions.weight"]  # which gains rows

@@ -52,7 +52,7 @@ def test_loss_and_gradients_match_t5(corpus, kernel, activation):
     pairs = [(shard, weights[t5_name(shard.name, job.arch.gated)]) for shard in engine.shards]
     assert len(pairs) == len(weights)
     for shard, weight in pairs:
-        weight.data.copy_(shard.piece(shard.weight).data.normal_(shard.spec.mean, 0.15, generator=generator))
+        weight.data.copy_(shard.slice_of(shard.weight).data.normal_(shard.spec.mean, 0.15, generator=generator))
 
     def padded(rows, value=0):
         return pad_sequence([torch.as_tensor(row).long() for row in rows], batch_first=True, padding_value=value)
@@ -71,7 +71,7 @@ def test_loss_and_gradients_match_t5(corpus, kernel, activation):
     parts = {f"lm/{name}": each[denoisers == n].mean().item() for n, name in enumerate("rsx") if (denoisers == n).any()}
     assert measured.losses == pytest.approx({"lm": measured.loss, **parts}, abs=1e-5)
     for shard, weight in pairs:
-        torch.testing.assert_close(shard.piece(shard.grad).data, weight.grad, rtol=0, atol=1e-5)
+        torch.testing.assert_close(shard.slice_of(shard.grad).data, weight.grad, rtol=0, atol=1e-5)
 
 
 def test_buckets_match_nemo():
@@ -89,7 +89,12 @@ def test_in_the_pre_norm_variant_the_embeddings_never_enter_the_residual_stream(
     assert engine.num_parameters == Engine(tiny_job(corpus, model__style="bert"), Mesh()).num_parameters
     model, inputs = engine.model, to_inputs(collate(job.data.train.samples(range(3)), range(3)), engine.kernels, None)
     context, (first, second) = Context(inputs.rows, None, inputs.rows), model.all_blocks
-    layers = [lambda x: first.attention(x, context), first.mlp, lambda x: second.attention(x, context), second.mlp]
+    layers = [
+        lambda x: first.attention(x, context),
+        lambda x: first.mlp(x, context)[0],
+        lambda x: second.attention(x, context),
+        lambda x: second.mlp(x, context)[0],
+    ]
     x, residual = model.embeddings(inputs.ids, inputs.types, inputs.rows), 0
     for layer, norm in zip(layers, [first.mlp_norm, second.attention_norm, second.mlp_norm, model.norm], strict=True):
         residual = residual + layer(x)

@@ -119,7 +119,7 @@ def test_loss_and_gradients_match(corpus, style, kernel):
     generator, weights = torch.Generator().manual_seed(0), dict(theirs.named_parameters(remove_duplicate=False))
     with torch.no_grad():
         for shard in engine.shards:  # large weights, and no zero bias or unit gain, so that every term matters
-            ours = shard.piece(shard.weight).data.normal_(shard.spec.mean, 0.15, generator=generator)
+            ours = shard.slice_of(shard.weight).data.normal_(shard.spec.mean, 0.15, generator=generator)
             counterpart(style, shard.name, weights).copy_(ours)
     assert engine.num_parameters == sum(parameter.numel() for parameter in theirs.parameters())
 
@@ -131,7 +131,7 @@ def test_loss_and_gradients_match(corpus, style, kernel):
     grads = {name: weight.grad for name, weight in weights.items()}
     for shard in engine.shards:
         torch.testing.assert_close(
-            shard.piece(shard.grad).data, counterpart(style, shard.name, grads), rtol=0, atol=1e-5
+            shard.slice_of(shard.grad).data, counterpart(style, shard.name, grads), rtol=0, atol=1e-5
         )
     assert measured.grad_norm == pytest.approx(
         torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1e9).item(), rel=1e-5

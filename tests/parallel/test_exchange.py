@@ -3,7 +3,7 @@
 import torch
 import torch.distributed as dist
 
-from raymega.parallel.exchange import gather_into, scatter_sum_into
+from raymega.parallel.exchange import all_gather_into, reduce_scatter_into
 from tests.ranks import on_ranks
 
 
@@ -12,8 +12,8 @@ def both_ways():
     for rows in (0, 1, 5):
         whole = torch.randint(99, (size * rows, 3), generator=torch.Generator().manual_seed(dist.get_rank())).double()
         part, gathered, summed = whole[:rows].clone(), torch.empty_like(whole), torch.empty(rows, 3).double()
-        gather_into(gathered, part, None)
-        scatter_sum_into(summed, whole, None)
+        all_gather_into(gathered, part, None)
+        reduce_scatter_into(summed, whole, None)
         dist.all_gather(parts := [torch.empty_like(part) for _ in range(size)], part)
         dist.all_reduce(whole)
         results += [(gathered, torch.cat(parts)), (summed, whole[dist.get_rank() * rows :][:rows])]

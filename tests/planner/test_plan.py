@@ -12,9 +12,8 @@ import raymega
 from raymega.cli.main import app
 from raymega.config.check import check
 from raymega.config.load import load_config
-from raymega.engine.engine import Engine
+from raymega.engine.engine import Engine, build_stages, count_parameters
 from raymega.engine.process import choose_micro_batch
-from raymega.engine.stages import build_stages, count_parameters
 from raymega.errors import UserError
 from raymega.job.footprint import Footprint
 from raymega.job.kernels import choose_kernels
@@ -55,8 +54,8 @@ def test_each_stage_is_sized_as_it_is_built(kind):
     plan = raymega.plan(small(kind, "layout.tensor=2", "layout.pipeline=3", "model.hidden_size=128"))
     stages = build_stages(plan.job, Group(size=2), choose_kernels(plan.job, torch.device("cpu")))
     assert plan.parameters == count_parameters(stages)
-    sized = [stage.parameters for (stage,) in Footprint(plan.job.config, plan.job.arch, gpu=False).ranks]
-    assert sized == pytest.approx([sum(p.numel() for p in stage.parameters()) for stage in stages], rel=0.02)
+    sized = [stage.parameters for (stage,) in Footprint(plan.job.config, plan.job.spec, gpu=False).ranks]
+    assert sized == [sum(p.numel() for p in stage.parameters()) for stage in stages]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -124,7 +123,7 @@ def test_each_way_to_save_memory_does():
 
 def test_the_automatic_micro_batch_is_the_largest_that_fits():
     job = sketch(experiment("bert_large")).job
-    footprint, capacity = Footprint(job.config, job.arch, gpu=True), 16 * 2**30
+    footprint, capacity = Footprint(job.config, job.spec, gpu=True), 16 * 2**30
     size = fit_micro_batch(footprint, 1, capacity)
     chosen, larger = (peak_memory(footprint, Split.of(256, 1, each)).total for each in (size, size + 1))
     assert chosen <= USABLE * capacity < larger

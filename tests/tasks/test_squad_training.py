@@ -38,7 +38,7 @@ def test_loss_and_gradients_match_transformers(tmp_path):
     assert {their_name(shard.name) for shard in engine.shards} == set(weights)
     with torch.no_grad():
         for shard in engine.shards:
-            ours = shard.piece(shard.weight).data.normal_(shard.spec.mean, 0.15, generator=generator)
+            ours = shard.slice_of(shard.weight).data.normal_(shard.spec.mean, 0.15, generator=generator)
             weights[their_name(shard.name)].copy_(ours)
     samples = job.data.train.samples(range(8))
     assert len({len(sample.ids) for sample in samples}) > 1
@@ -54,7 +54,7 @@ def test_loss_and_gradients_match_transformers(tmp_path):
     assert measured.loss == pytest.approx(loss.item(), abs=1e-9)
     for shard in engine.shards:
         expected = weights[their_name(shard.name)].grad
-        torch.testing.assert_close(shard.piece(shard.grad).data, expected, rtol=0, atol=1e-9)
+        torch.testing.assert_close(shard.slice_of(shard.grad).data, expected, rtol=0, atol=1e-9)
 
 
 def test_a_step_is_the_same_on_any_layout(tmp_path):

@@ -67,4 +67,4 @@ def gap(job, model, ours=None):
 
 
 def weights_of(job):
-    return {shard.name: shard.piece(shard.weight).data for shard in started(job).shards}
+    return {shard.name: shard.slice_of(shard.weight).data for shard in started(job).shards}

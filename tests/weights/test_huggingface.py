@@ -8,14 +8,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from raymega.config.architecture import STYLES
 from raymega.config.load import dump_config
-from raymega.engine.engine import Engine
 from raymega.errors import UserError
-from raymega.parallel.mesh import Mesh
-from raymega.weights.shapes import body_shapes, head_shapes
 from tests.ranks import on_ranks
-from tests.tiny import tiny_job
 from tests.weights.stock import gap, job_from, kind_of, logits_of, stock_model, weights_of
 
 MODELS = [
@@ -52,17 +47,6 @@ def test_each_tensor_rank_takes_its_part(corpus, tmp_path):
     model = stock_model(corpus, "GPT2LMHeadModel", tmp_path)
     job = job_from(corpus, tmp_path, "gpt", layout__tensor=3)
     assert gap(job, model, on_ranks(3, logits_of, job.for_workers())[2]) < 1e-9
-
-
-@pytest.mark.parametrize("style", STYLES)
-def test_the_driver_knows_the_parameters(corpus, style):
-    job = tiny_job(
-        corpus, style if style in ("t5", "ul2") else "bert" if "bert" in style else "gpt", model__style=style
-    )
-    shapes = body_shapes(job.arch)
-    for part in head_shapes(job.config.task, job.arch).values():
-        shapes |= part
-    assert shapes == {shard.name: shard.spec.shape for shard in Engine(job, Mesh()).shards}
 
 
 def test_sharded_files_in_half_precision(corpus, tmp_path):

@@ -1,1 +1,1 @@
-"""The parts of a step that differ by device. `engine/kernels.py` chooses among them."""
+"""The parts of a step that differ by device. `job/kernels.py` chooses among them."""

@@ -27,8 +27,10 @@ class _Block:
 
 def blockwise_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, pattern: Pattern) -> Tensor:
     """`bias` is [heads, queries, keys], the same for every sample. Half precision is widened, as fused kernels do."""
-    if (group := q.shape[1] // k.shape[1]) > 1:
-        k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+    repeats = q.shape[1] // k.shape[1]
+    if repeats > 1:
+        k = k.repeat_interleave(repeats, 1)
+        v = v.repeat_interleave(repeats, 1)
     wide = torch.promote_types(q.dtype, torch.float32)
     keep_weights = torch.is_grad_enabled() and not pattern.recompute
     bias = None if bias is None else bias.to(wide)
@@ -53,7 +55,10 @@ class _Scorer:
     """Computes the attention weights of a block, and its dropout mask."""
 
     def __init__(self, q: Tensor, k: Tensor, bias: Tensor | None, pattern: Pattern) -> None:
-        self.q, self.k, self.bias, self.pattern = q, k, bias, pattern  # q and k are [heads, rows, head_size]
+        self.q = q  # [heads, rows, head_size]
+        self.k = k
+        self.bias = bias
+        self.pattern = pattern
         self.draws = Draws()
         self.future = q.new_full((QUERY_BLOCK, QUERY_BLOCK), -torch.inf).triu_(1) if pattern.causal else None
 
@@ -87,7 +92,9 @@ class _Attention(torch.autograd.Function):
     ) -> Tensor:
         scorer = _Scorer(q.transpose(0, 1), k.transpose(0, 1), bias, pattern)
         result = torch.zeros_like(q)
-        out, values, kept = result.transpose(0, 1), v.transpose(0, 1), []
+        out = result.transpose(0, 1)
+        values = v.transpose(0, 1)
+        kept = []
         for block in _blocks(pattern):
             weights, keep = scorer(block)
             out[:, block.queries] = torch.bmm(_drop(weights, keep), values[:, block.keys])
@@ -102,16 +109,19 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None, None, None]:
         pattern, saved = ctx.pattern, ctx.saved_tensors
-        (q, k, v, out), bias, kept = (tensor.transpose(0, 1) for tensor in saved[:4]), saved[4], saved[5:]
+        q, k, v, out = (tensor.transpose(0, 1) for tensor in saved[:4])
+        bias, *kept = saved[4:]
         grad = grad.transpose(0, 1)
         expected = (grad * out).sum(-1, keepdim=True)  # the softmax's correction term
         if pattern.rate:
             grad = grad * gain_of(pattern.rate)
         dq, dk, dv = torch.zeros_like(q), torch.zeros_like(k), torch.zeros_like(v)
-        scorer, dbias = _Scorer(q, k, bias, pattern), None if bias is None else torch.zeros_like(bias)
+        dbias = None if bias is None else torch.zeros_like(bias)
+        scorer = _Scorer(q, k, bias, pattern)
         for index, block in enumerate(_blocks(pattern)):
             weights, keep = kept[2 * index : 2 * index + 2] if kept else scorer(block)
-            queries, keys, dropped = block.queries, block.keys, _drop(weights, keep)
+            queries, keys = block.queries, block.keys
+            dropped = _drop(weights, keep)
             dv[:, keys] += torch.bmm(dropped.transpose(1, 2), grad[:, queries])
             ds = torch.bmm(grad[:, queries], v[:, keys].transpose(1, 2))
             ds.mul_(dropped).addcmul_(weights, expected[:, queries], value=-1)

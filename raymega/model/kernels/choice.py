@@ -6,6 +6,7 @@ from typing import Literal
 
 import torch
 
+from raymega.integers import round_up
 from raymega.parallel.mesh import Group
 
 
@@ -21,7 +22,12 @@ class Kernels:
     compiled: bool = False
     row_multiple: int = 16  # token counts are rounded up to this, so that kernels see few distinct shapes
     gpu_chunks: bool = False  # cut the loss as a GPU does, even on a CPU; the cut decides its collectives
-    tensor: Group = field(default_factory=Group)  # which may divide the rows
+    tp_group: Group = field(default_factory=Group)  # which may divide the rows
+
+    @property
+    def tensor(self) -> Group:
+        """The released name of `tp_group`."""
+        return self.tp_group
 
     @property
     def fused_attention(self) -> bool:
@@ -38,5 +44,4 @@ class Kernels:
         }
 
     def rounded(self, num_rows: int) -> int:
-        multiple = math.lcm(self.row_multiple, self.tensor.size if self.tensor.splits_rows else 1)
-        return -(-num_rows // multiple) * multiple
+        return round_up(num_rows, math.lcm(self.row_multiple, self.tp_group.row_parts))

@@ -43,7 +43,8 @@ class AttentionCase:
 
     def pattern(self, kernels: Kernels) -> Pattern:
         plan = DropoutPlan(0, 1, self.first_head + self.num_heads)
-        keys, cross = tuple(range(len(self.lengths))), self.key_lengths is not None
+        keys = tuple(range(len(self.lengths)))
+        cross = self.key_lengths is not None
         documents = None if self.documents is None else np.array(self.documents)
         queries = to_rows(np.array(self.lengths), kernels, plan, keys, documents=documents)
         return Pattern(
@@ -61,7 +62,8 @@ class AttentionCase:
 
 def compare_attention(case: AttentionCase, kernels: Kernels) -> None:
     """Raise `Disagreement` unless the output and every gradient are float64's, to rounding."""
-    pattern, draw = case.pattern(kernels), _drawer(kernels)
+    pattern = case.pattern(kernels)
+    draw = _drawer(kernels)
     num_queries, num_keys = len(pattern.queries.positions), len(pattern.keys.positions)
     real = (torch.arange(num_queries, device=kernels.device) < pattern.queries.offsets[-1])[:, None, None]
     q = draw(num_queries, case.num_heads, case.head_size) / (case.scale * case.head_size**0.5)

@@ -15,8 +15,10 @@ def padded_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, patte
     """`bias` is [heads, queries, keys], the same for every sample."""
     queries, keys = pattern.queries.grid, pattern.keys.grid
     assert queries is not None and keys is not None
-    if (group := q.shape[1] // k.shape[1]) > 1:
-        k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+    repeats = q.shape[1] // k.shape[1]
+    if repeats > 1:
+        k = k.repeat_interleave(repeats, 1)
+        v = v.repeat_interleave(repeats, 1)
     mask = _mask(pattern, keys, explicit=bias is not None)
     if bias is not None:
         mask = bias.to(q.dtype) if mask is None else torch.where(mask, bias.to(q.dtype), -torch.inf)

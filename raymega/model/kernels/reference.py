@@ -11,7 +11,8 @@ from raymega.model.kernels.pattern import Pattern
 
 def reference_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, pattern: Pattern) -> Tensor:
     """`bias` is by distance, as `RelativeBias` gives it. Dropout is the hashed kind. Rows of no sample are zero."""
-    num_heads, out = q.shape[1], torch.zeros_like(q)
+    num_heads = q.shape[1]
+    out = torch.zeros_like(q)
     k, v = (part.repeat_interleave(num_heads // k.shape[1], 1) for part in (k, v))
     for query_span, key_span in zip(pairwise(pattern.queries.offsets), pairwise(pattern.keys.offsets), strict=True):
         queries, keys = (torch.arange(*span, device=q.device) for span in (query_span, key_span))

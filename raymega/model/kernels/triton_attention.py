@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from raymega.integers import ceil_div
 from raymega.model.dropout import gain_of, hashed_threshold
 from raymega.model.kernels.pattern import Pattern
 from raymega.model.kernels.tiles import Program, Tile, choose_tile
@@ -23,7 +24,8 @@ _INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 def triton_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, pattern: Pattern) -> Tensor:
     """`bias` is by distance, as `RelativeBias` gives it. Dropout is the hashed kind."""
-    dtype, (queries, keys) = q.dtype, pattern.segments
+    dtype = q.dtype
+    queries, keys = pattern.segments
     if _INTERPRETED and dtype == torch.bfloat16:
         q, k, v = q.float(), k.float(), v.float()  # Triton's interpreter gets bf16 wrong, and says nothing
     if bias is not None:
@@ -72,11 +74,14 @@ class _Call:
         from raymega.model.kernels import triton_programs
 
         q, k, v = (_heads_together(part) for part in (self.q, self.k, self.v))
-        tile, (num_rows, num_heads, size) = self.tile(program), q.shape
+        tile = self.tile(program)
+        num_rows, num_heads, size = q.shape
         if program == "key_value_gradient":
-            num_blocks, owners = -(-self.key_bound // tile.keys), k.shape[1]
+            num_blocks = ceil_div(self.key_bound, tile.keys)
+            owners = k.shape[1]
         else:
-            num_blocks, owners = -(-self.query_bound // tile.queries), num_heads
+            num_blocks = ceil_div(self.query_bound, tile.queries)
+            owners = num_heads
         getattr(triton_programs, program)[((len(self.key_offsets) - 1) * owners * num_blocks,)](
             *outputs,
             q=q,

@@ -8,29 +8,28 @@ from torch import Tensor
 
 from raymega.config.architecture import Architecture
 from raymega.model.block import ACTIVATIONS
+from raymega.model.head import Head, Scores
 from raymega.model.inputs import Inputs
 from raymega.model.kernels.choice import Kernels
 from raymega.model.layers import Linear, Norm, VocabParallelEmbedding
 from raymega.model.loss import token_losses
-from raymega.model.sizes import VOCAB_MULTIPLE
-from raymega.model.transformer import Head, Scores
+from raymega.model.spec.heads import BertHeadSpec
 from raymega.parallel.mesh import Group
-from raymega.parallel.spec import ParamSpec
 
 
 class BertHead(Head):
-    def __init__(self, model: Architecture, tensor: Group, kernels: Kernels, pairs: bool) -> None:
-        super().__init__(model, tensor, kernels)
-        hidden, std = model.hidden_size, model.init_std
-        self.dense = Linear(hidden, hidden, tensor, std=std)
+    def __init__(self, arch: Architecture, tp_group: Group, kernels: Kernels, pairs: bool) -> None:
+        super().__init__(arch, tp_group, kernels)
+        spec = BertHeadSpec.of(arch, pairs)
+        self.tied = spec.tied
+        self.dense = Linear(spec.dense, tp_group)
         # Megatron's head is exact beside blocks that use the tanh form, which no model in transformers can express.
-        self.gelu = ACTIVATIONS["gelu_tanh" if model.activation == "gelu_tanh" else "gelu"]
-        self.norm = Norm(model, tensor)
-        self.tied = model.tied_head
-        self.words = None if model.tied_head else VocabParallelEmbedding(model, tensor)
-        self.bias = self.declare("bias", ParamSpec((model.vocab_size,), 0, VOCAB_MULTIPLE))
-        self.pooler = Linear(hidden, hidden, tensor, std=std) if pairs else None
-        self.sentence = Linear(hidden, 2, tensor, std=std) if pairs else None
+        self.gelu = ACTIVATIONS["gelu_tanh" if arch.activation == "gelu_tanh" else "gelu"]
+        self.norm = Norm(spec.norm, tp_group)
+        self.words = VocabParallelEmbedding(spec.words, tp_group) if spec.words else None
+        self.bias = self.declare("bias", spec.bias)
+        self.pooler = Linear(spec.pooler, tp_group) if spec.pooler else None
+        self.sentence = Linear(spec.sentence, tp_group) if spec.sentence else None
 
     def features(self, x: Tensor) -> Tensor:
         """Return what the output matrix multiplies."""
@@ -39,7 +38,8 @@ class BertHead(Head):
     def forward(
         self, x: Tensor, words: VocabParallelEmbedding, inputs: Inputs, weights: Mapping[str, Tensor]
     ) -> Scores:
-        features, labels = self.features(x), inputs.fields["labels"]
+        features = self.features(x)
+        labels = inputs.fields["labels"]
         objective, losses = token_losses(features, labels, self.words or words, self.bias, weights["lm"], self.kernels)
         if self.pooler is None or self.sentence is None:
             return Scores(objective, {"lm": losses.sum()})

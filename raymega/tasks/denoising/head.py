@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
+from raymega.model.head import Scores
 from raymega.model.inputs import Inputs
 from raymega.model.layers import VocabParallelEmbedding
 from raymega.model.loss import token_losses
-from raymega.model.transformer import Scores
 from raymega.tasks.gpt.head import GptHead
 
 

@@ -8,18 +8,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from raymega.config.architecture import Architecture
+from raymega.model.head import Head, Scores
 from raymega.model.inputs import Inputs
 from raymega.model.kernels.choice import Kernels
 from raymega.model.layers import Linear, VocabParallelEmbedding
-from raymega.model.transformer import Head, Scores
+from raymega.model.spec.heads import SquadHeadSpec
 from raymega.parallel.mesh import Group
 from raymega.tasks.squad.windows import NO_LABEL
 
 
 class SquadHead(Head):
-    def __init__(self, model: Architecture, tensor: Group, kernels: Kernels) -> None:
-        super().__init__(model, tensor, kernels)
-        self.span = Linear(model.hidden_size, 2, tensor, std=model.init_std)
+    def __init__(self, arch: Architecture, tp_group: Group, kernels: Kernels) -> None:
+        super().__init__(arch, tp_group, kernels)
+        self.span = Linear(SquadHeadSpec.of(arch).span, tp_group)
 
     def forward(
         self, x: Tensor, words: VocabParallelEmbedding, inputs: Inputs, weights: Mapping[str, Tensor]

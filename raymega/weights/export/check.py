@@ -14,6 +14,7 @@ from raymega.data.sample import Sample
 from raymega.data.tokenizer import Tokenizer
 from raymega.errors import RaymegaError
 from raymega.model.kernels.choice import Kernels
+from raymega.model.spec.model import ModelSpec
 from raymega.model.transformer import Transformer
 from raymega.parallel.mesh import Mesh
 from raymega.parallel.sharding import ShardedModel
@@ -28,16 +29,17 @@ _PROBE_TOKENS = 48
 _TEXTS = ("Who wrote  this? It's 3.5% of Ångström's café.", "The river Göta älv runs WEST;\n北京 is far away.")
 
 
-def probe_samples(model: Architecture) -> list[Sample]:
+def probe_samples(arch: Architecture) -> list[Sample]:
     """Two samples of random tokens, one of them short so that it is padded."""
-    rng, longest = np.random.default_rng(0), min(_PROBE_TOKENS, model.max_positions or _PROBE_TOKENS)
+    rng = np.random.default_rng(0)
+    longest = min(_PROBE_TOKENS, arch.max_positions or _PROBE_TOKENS)
     return [
         Sample(
-            rng.integers(model.vocab_size, size=length),
+            rng.integers(arch.vocab_size, size=length),
             {},
             {},
-            types=np.arange(length) * 2 // length if model.num_token_types else None,
-            decoder_ids=rng.integers(model.vocab_size, size=length // 2 + 1) if model.num_decoder_layers else None,
+            types=np.arange(length) * 2 // length if arch.num_token_types else None,
+            decoder_ids=rng.integers(arch.vocab_size, size=length // 2 + 1) if arch.num_decoder_layers else None,
         )
         for length in (longest, longest // 3 + 1)
     ]
@@ -45,8 +47,8 @@ def probe_samples(model: Architecture) -> list[Sample]:
 
 def check_logits(folder: Path, target: Target, source: SourceModel, config: Config, dtype: torch.dtype) -> float:
     """Return the largest difference. The two models are in memory one after the other."""
-    model = Architecture.of(config, source.num_rows)
-    samples = probe_samples(model)
+    arch = Architecture.of(config, source.num_rows)
+    samples = probe_samples(arch)
     ours = _checkpoint_logits(source, config, Kernels(torch.device("cpu"), dtype), samples)
     with _quiet():
         stock, report = getattr(transformers, target.class_name).from_pretrained(folder, output_loading_info=True)
@@ -59,9 +61,11 @@ def check_logits(folder: Path, target: Target, source: SourceModel, config: Conf
 
 
 def _checkpoint_logits(source: SourceModel, config: Config, kernels: Kernels, samples: list[Sample]) -> Logits:
-    model, mesh = Architecture.of(config, source.num_rows), Mesh()
-    network = Transformer(model, task_of(config).head(model, mesh.tp_group, kernels), mesh.tp_group, kernels, "none")
-    shards = ShardedModel([network], {0: network.all_blocks}, mesh, (kernels.dtype, kernels.dtype), zero=0).shards
+    arch = Architecture.of(config, source.num_rows)
+    mesh = Mesh()
+    head = task_of(config).head(arch, mesh.tp_group, kernels)
+    network = Transformer(ModelSpec.of(config.task, arch), head, mesh.tp_group, kernels, "none")
+    shards = ShardedModel([network], {0: network.all_blocks}, mesh, kernels.dtype, zero=0).shards
     copy_weights(source, shards, source.num_rows, lambda: None)
     return own_logits(network, kernels, samples)
 
@@ -86,7 +90,8 @@ def _failure(reason: str) -> RaymegaError:
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
     logging = transformers.utils.logging
-    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    level = logging.get_verbosity()
+    bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:

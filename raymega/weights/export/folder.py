@@ -16,6 +16,7 @@ from raymega.config.architecture import Architecture
 from raymega.config.load import load_config
 from raymega.data.tokenizer import load_tokenizer
 from raymega.errors import CheckpointError, UserError
+from raymega.model.spec.model import ModelSpec
 from raymega.storage.paths import LocalPath, storage_path
 from raymega.weights.export.target import choose_target, config_of
 from raymega.weights.export.tensors import tensors_of
@@ -39,10 +40,12 @@ class Exported:
 def export(run: str | os.PathLike[str], out: str | os.PathLike[str]) -> Exported:
     """Write a checkpoint, or a run's newest, as a Hugging Face model in the new or empty folder `out`."""
     checkpoint = find_checkpoint(run)
-    manifest, source, final = read_manifest(checkpoint), open_checkpoint(checkpoint), _vacant(out)
+    manifest = read_manifest(checkpoint)
+    source = open_checkpoint(checkpoint)
+    final = _vacant(out)
     config = load_config(manifest.config)
-    model = Architecture.of(config, source.num_rows)
-    target = choose_target(config.task, model)
+    arch = Architecture.of(config, source.num_rows)
+    target = choose_target(config.task, arch)
     if source.tokenizer is None and source.tokenizer_fingerprint is not None:
         raise CheckpointError(f"{checkpoint} is not beside its run's tokenizer folder; copy the whole run folder")
     if importlib.util.find_spec("transformers") is None:
@@ -54,12 +57,12 @@ def export(run: str | os.PathLike[str], out: str | os.PathLike[str]) -> Exported
     from raymega.weights.export.check import check_logits, check_tokenizer
 
     dtype = "float64" if manifest.tensors[f"weights/{WORDS}"].dtype == "F64" else "float32"
-    described = config_of(target, model, config.data.seq_len) | special_ids(tokenizer, target) | {"dtype": dtype}
+    described = config_of(target, arch, config.data.seq_len) | special_ids(tokenizer, target) | {"dtype": dtype}
     with _draft(final) as draft:
         (draft / "config.json").write_text(json.dumps(described, indent=2) + "\n")
-        write_weights(draft / "model.safetensors", tensors_of(source, model, target))
+        write_weights(draft / "model.safetensors", tensors_of(source, ModelSpec.of(config.task, arch), target))
         if tokenizer is not None:
-            write_tokenizer(tokenizer, target, model.max_positions, draft)
+            write_tokenizer(tokenizer, target, arch.max_positions, draft)
             check_tokenizer(draft, target, tokenizer)
         worst = check_logits(draft, target, source, config, getattr(torch, dtype))
     return Exported(final, target.class_name, manifest.step, worst, tokenizer is not None)

@@ -23,7 +23,8 @@ Logits = dict[str, Tensor]  # a row for each token, with no padding; for "senten
 @torch.no_grad()
 def own_logits(model: Transformer, kernels: Kernels, samples: Sequence[Sample]) -> Logits:
     """Collective over the tensor group."""
-    inputs, head = to_inputs(collate(samples, range(len(samples))), kernels, None), model.head
+    inputs = to_inputs(collate(samples, range(len(samples))), kernels, None)
+    head = model.head
     x = model.encode(inputs)[: inputs.outputs.offsets[-1]]
     if isinstance(head, SquadHead):
         return {"span": head.span(x)}
@@ -38,9 +39,9 @@ def own_logits(model: Transformer, kernels: Kernels, samples: Sequence[Sample]) 
 
 
 def _project(x: Tensor, words: VocabParallelEmbedding, bias: Tensor | None) -> Tensor:
-    logits = x.new_zeros(len(x), words.specs["weight"].shape[0])
+    logits = x.new_zeros(len(x), words.vocab_size)
     logits[:, words.first : words.first + words.num_real] = F.linear(x, words.weight, bias)[:, : words.num_real]
-    return words.tensor.sum(logits)
+    return words.tp_group.sum(logits)
 
 
 @torch.no_grad()
@@ -51,7 +52,8 @@ def stock_logits(model: Any, samples: Sequence[Sample]) -> Logits:
     if samples[0].types is not None:
         inputs["token_type_ids"] = _padded(sample.types for sample in samples)
     if decoder_ids := [sample.decoder_ids for sample in samples if sample.decoder_ids is not None]:
-        inputs["decoder_input_ids"], real = _padded(decoder_ids), _padded(ids >= 0 for ids in decoder_ids)
+        inputs["decoder_input_ids"] = _padded(decoder_ids)
+        real = _padded(ids >= 0 for ids in decoder_ids)
     out = model.eval()(**inputs)
     if "start_logits" in out:
         return {"span": torch.stack([out.start_logits, out.end_logits], -1)[real.bool()]}

@@ -22,11 +22,14 @@ def special_ids(tokenizer: Tokenizer | None, target: Target) -> dict[str, int | 
 
 def write_tokenizer(tokenizer: Tokenizer, target: Target, max_length: int | None, folder: Path) -> None:
     tokenizer.save(folder)
-    described, settings = folder / "tokenizer.json", folder / "tokenizer_config.json"
+    described = folder / "tokenizer.json"
+    settings = folder / "tokenizer_config.json"
     config = json.loads(settings.read_text())
     # GPT-2 would add the embeddings of any token types that it is given.
-    config["model_input_names"] = ["input_ids", *["token_type_ids"] * target.is_bert, "attention_mask"]
-    config |= {"model_max_length": max_length} if max_length else {}
+    types = ["token_type_ids"] if target.is_bert else []
+    config["model_input_names"] = ["input_ids", *types, "attention_mask"]
+    if max_length:
+        config["model_max_length"] = max_length
     settings.write_text(json.dumps(config, indent=2) + "\n")
     if described.exists():
         backend = tokenizers.Tokenizer.from_file(str(described))

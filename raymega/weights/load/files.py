@@ -81,7 +81,9 @@ def _size(stream: IO[bytes]) -> int:
 
 def _read_safetensors(file: StoragePath) -> dict[str, Weight]:
     def weight(entry: dict[str, Any]) -> Weight:
-        shape, dtype, (first, last) = tuple(map(int, entry["shape"])), entry["dtype"], entry["data_offsets"]
+        shape = tuple(map(int, entry["shape"]))
+        dtype = entry["dtype"]
+        first, last = entry["data_offsets"]
         if not 0 <= first <= last <= size - 8 - length:
             raise CheckpointError(f"{file} is cut short; fetch it again")
         if dtype in _FLOATS and last - first != math.prod(shape) * np.dtype(_FLOATS[dtype]).itemsize:
@@ -89,7 +91,8 @@ def _read_safetensors(file: StoragePath) -> dict[str, Weight]:
         return Weight(shape, lambda: _read_array(file, 8 + length + first, dtype, shape))
 
     with file.reader() as stream:
-        size, length = _size(stream), int.from_bytes(stream.read(8), "little")
+        size = _size(stream)
+        length = int.from_bytes(stream.read(8), "little")
         header = stream.read(length) if length < min(size, _MAX_HEADER_BYTES) else b""
     try:
         return {name: weight(entry) for name, entry in json.loads(header).items() if name != "__metadata__"}
@@ -148,7 +151,9 @@ class _Unpickler(pickle.Unpickler):
         return self.storages.setdefault(record[2], _Storage(dtype, item_size, int(record[4])))
 
     def _tensor(self, storage: _Storage, offset: int, sizes: Any, steps: Any, *_: Any) -> Weight:
-        file, shape, strides = self.file, tuple(map(int, sizes)), tuple(map(int, steps))
+        file = self.file
+        shape = tuple(map(int, sizes))
+        strides = tuple(map(int, steps))
         if min((offset, *shape, *strides)) < 0 or offset + _extent(shape, strides) > storage.num_items:
             raise ValueError("a tensor lies outside its storage")
         skip = offset * storage.item_size
@@ -159,7 +164,8 @@ def read_pickle(file: StoragePath) -> dict[Any, Any]:
     """Return what `torch.save` wrote, in either of its formats, with a `Weight` for each tensor."""
     storages: dict[str, _Storage] = {}
     with file.reader() as stream:
-        size, zipped = _size(stream), stream.read(4) == b"PK\x03\x04"
+        size = _size(stream)
+        zipped = stream.read(4) == b"PK\x03\x04"
         stream.seek(0)
         try:
             content = (_read_zipped if zipped else _read_legacy)(stream, file, storages)

@@ -77,7 +77,8 @@ def _gpt2(config: Settings) -> Settings:
 
 
 def _llama(config: Settings) -> Settings:
-    hidden, heads = config.get("hidden_size", 4096), config.get("num_attention_heads", 32)
+    hidden = config.get("hidden_size", 4096)
+    heads = config.get("num_attention_heads", 32)
     if config.get("attention_bias", False) != config.get("mlp_bias", False):
         raise ValueError("attention_bias and mlp_bias differ")
     return {

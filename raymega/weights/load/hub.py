@@ -23,10 +23,10 @@ def fetch(spec: str) -> StoragePath:
     cached = None
     try:
         config = try_to_load_from_cache(name, "config.json", revision=revision or None)
-        if isinstance(config, str) and _has_weights(folder := storage_path(Path(config).parent)):
-            cached = folder
-            if tokenizer_in(folder):
-                return folder
+        if isinstance(config, str) and _has_weights(storage_path(Path(config).parent)):
+            cached = storage_path(Path(config).parent)
+            if tokenizer_in(cached):
+                return cached
         disable_progress_bars()
         for patterns in _FORMATS:
             folder = storage_path(

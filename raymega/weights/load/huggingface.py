@@ -11,7 +11,7 @@ from raymega.errors import CheckpointError
 from raymega.storage.paths import StoragePath
 from raymega.weights.load.files import read_tensors
 from raymega.weights.load.hf_config import settings_of
-from raymega.weights.names import MODEL_TYPES, Names, is_conv1d, names_of, to_ours
+from raymega.weights.names import GPT2_TRANSPOSED, MODEL_TYPES, Names, names_of, pattern_of, to_ours
 from raymega.weights.source import (
     OUTPUT,
     WORDS,
@@ -22,6 +22,7 @@ from raymega.weights.source import (
     read_json,
     split_settings,
     tokenizer_in,
+    unfuse_qkv,
 )
 
 CONFIGS = ("config.json", "bert_config.json")
@@ -63,9 +64,11 @@ def open_files(location: str, folder: StoragePath, files: list[StoragePath]) -> 
         raise CheckpointError(f"{location} is a {model_type} model; model.init_from reads {', '.join(MODEL_TYPES)}")
     settings = settings_of(config, described)
     weights, unknown = _rename(tensors, names_of(model_type, settings["activation"].endswith("glu")))
-    weights = _from_conv1d(weights) if model_type == "gpt2" else weights
+    if model_type == "gpt2":
+        weights = _from_conv1d(weights)
     matrix_shape(weights, WORDS, location)
-    settings |= {} if described else _measure_bert(weights, location)
+    if not described:
+        settings |= _measure_bert(weights, location)
     settings["tied_head"] = _is_tied(weights, settings)
     if settings["tied_head"]:
         weights.pop(OUTPUT, None)
@@ -80,7 +83,8 @@ def open_files(location: str, folder: StoragePath, files: list[StoragePath]) -> 
 
 
 def _rename(tensors: dict[str, Weight], names: Names) -> tuple[dict[str, Weight], tuple[str, ...]]:
-    weights, unknown = {}, []
+    weights = {}
+    unknown = []
     base = names["embeddings.words"].partition(".")[0]  # a model saved without a head lacks this prefix
     for stored, tensor in tensors.items():
         name = stored
@@ -99,11 +103,8 @@ def _from_conv1d(weights: dict[str, Weight]) -> dict[str, Weight]:
     def third(fused: Weight, index: int) -> Weight:
         return Weight((fused.shape[0] // 3, *fused.shape[1:]), lambda: np.split(fused.read(), 3)[index])
 
-    plain = {name: weight.transposed() if is_conv1d(name) else weight for name, weight in weights.items()}
-    for name in [name for name in plain if ".qkv." in name]:
-        fused = plain.pop(name)
-        plain |= {name.replace("qkv", part): third(fused, i) for i, part in enumerate(("query", "key", "value"))}
-    return plain
+    transposed = {name: weight.transposed() for name, weight in weights.items() if pattern_of(name) in GPT2_TRANSPOSED}
+    return unfuse_qkv(weights | transposed, third)
 
 
 def _measure_bert(weights: dict[str, Weight], location: str) -> dict[str, Any]:

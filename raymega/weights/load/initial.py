@@ -22,10 +22,10 @@ from raymega.weights.load.locate import anchored, open_source
 from raymega.weights.load.match import check_shape, describe_rows, match_tensors, refuse_contradictions
 from raymega.weights.load.vocabulary import learned_rows
 from raymega.weights.runs import newest_checkpoint, tokenizer_of
-from raymega.weights.source import BY_TOKEN, POSITIONS, SourceModel
+from raymega.weights.source import POSITIONS, SourceModel
 
 if TYPE_CHECKING:
-    from raymega.parallel.sharding import ParamShard
+    from raymega.parallel.parameters import ParamShard
 
 KEY = "model.init_from"
 Load = Callable[[Config], Datasets]
@@ -47,9 +47,7 @@ class InitialWeights:
         if source.digest() != self.digest:
             raise CheckpointError(f"{self.location} changed after the run was checked; start it again")
         for shard in shards:
-            weight = source.weights.get(shard.name)
-            rows = 0 if weight is None else self.learned_rows if shard.name in BY_TOKEN else weight.shape[0]
-            if rows < shard.spec.shape[0]:
+            if _rows_in(source, shard, self.learned_rows) < shard.spec.shape[0]:
                 draw(shard)
         copy_weights(source, shards, self.learned_rows, heartbeat)
 
@@ -57,24 +55,32 @@ class InitialWeights:
 def copy_weights(
     source: SourceModel, shards: Iterable["ParamShard"], num_rows: int, heartbeat: Callable[[], None]
 ) -> None:
-    """Only one whole tensor is in memory at a time."""
+    """Copy what the source has. Only one whole tensor is in memory at a time."""
     import torch
 
     for shard in shards:
-        piece = shard.piece(shard.weight)
-        if shard.name.startswith("head.") and shard.name not in source.weights:
-            continue
-        check_shape(source, shard.name, piece.shape)
-        if piece.data.numel():
-            whole = source.weights[shard.name].read()
-            part = np.array(whole[: num_rows if shard.name in BY_TOKEN else None][piece.box], order="C")
-            piece.data[: len(part)].copy_(torch.from_numpy(part))  # a table that grew keeps its new rows
+        if shard.name not in source.weights:
+            continue  # `match_tensors` allows that only in a head
+        check_shape(source, shard.name, shard.spec)
+        own = shard.slice_of(shard.weight)
+        if own.data.numel():
+            whole = source.weights[shard.name].read()[: _rows_in(source, shard, num_rows)]
+            part = np.array(whole[own.box], order="C")
+            own.data[: len(part)].copy_(torch.from_numpy(part))  # a table that grew keeps its new rows
             heartbeat()
+
+
+def _rows_in(source: SourceModel, shard: "ParamShard", learned_rows: int) -> int:
+    """Return how many leading rows of a parameter the source gives."""
+    if shard.name not in source.weights:
+        return 0
+    return learned_rows if shard.spec.rows == "tokens" else source.weights[shard.name].shape[0]
 
 
 def plan_start(config: Config, load: Load) -> tuple[Config, Datasets, InitialWeights | None]:
     """Complete the config from its source, and open the data. A run that has a checkpoint needs no weights."""
-    if (spec := config.model.init_from) is None:
+    spec = config.model.init_from
+    if spec is None:
         return config, load(config), None
     if begun := _checkpoint_to_continue(config):
         stored = load_config(begun[1].config)
@@ -83,8 +89,9 @@ def plan_start(config: Config, load: Load) -> tuple[Config, Datasets, InitialWei
     source = open_source(spec)
     config = _adopt(replace(config, model=replace(config.model, init_from=anchored(spec))), source)
     config, data = _load_data(config, source, load)
-    rows, model = learned_rows(source, data), Architecture.of(config, data.vocab_size)
-    said = [*match_tensors(source, config, model), *describe_rows(source, model, rows), *source.notes]
+    rows = learned_rows(source, data)
+    arch = Architecture.of(config, data.vocab_size)
+    said = [*match_tensors(source, config, arch), *describe_rows(source, arch, rows), *source.notes]
     notes = () if begun else (" ".join([f"The first weights come from {source.location}.", *said]),)
     weights = InitialWeights(source.location, source.digest(), rows)
     data = replace(data, notes=data.notes + notes, fingerprint=data.fingerprint | {KEY: weights.digest})
@@ -137,7 +144,8 @@ def _plan_again(
 def _checkpoint_to_continue(config: Config) -> tuple[StoragePath, Manifest] | None:
     store = Store(storage_path(config.run.dir))
     folders = [store.folder(step) for step in reversed(store.steps())]
-    if config.run.branch_from and (trunk := newest_checkpoint(storage_path(config.run.branch_from))):
+    trunk = newest_checkpoint(storage_path(config.run.branch_from)) if config.run.branch_from else None
+    if trunk is not None:
         folders.append(trunk)
     for folder in folders:
         with contextlib.suppress(DamagedCheckpoint):
@@ -148,11 +156,9 @@ def _checkpoint_to_continue(config: Config) -> tuple[StoragePath, Manifest] | No
 def _borrow_tokenizer(config: Config, offered: str | None, former: str | None) -> Config:
     """Use `offered` if the config names no tokenizer, or names the `former` place of this one, which is gone."""
     given = config.data.tokenizer
-    if (
-        offered is None
-        or given not in (None, former)
-        or (given and (storage_path(given).stat() or storage_path(given).entries()))
-    ):
+    if offered is None or given not in (None, former):
+        return config
+    if given and (storage_path(given).stat() or storage_path(given).entries()):
         return config
     if given is not None:
         return replace(config, data=replace(config.data, tokenizer=offered, merges=None, lowercase=None))

@@ -9,7 +9,7 @@ import numpy as np
 from raymega.errors import CheckpointError
 from raymega.storage.paths import StoragePath
 from raymega.weights.load.files import Inert, flatten, read_pickle
-from raymega.weights.names import to_ours
+from raymega.weights.names import pattern_of, to_ours
 from raymega.weights.source import (
     WORDS,
     Array,
@@ -19,9 +19,11 @@ from raymega.weights.source import (
     matrix_shape,
     split_settings,
     tokenizer_in,
+    unfuse_qkv,
 )
 
-TRACKER, FILE = "latest_checkpointed_iteration.txt", "model_optim_rng.pt"
+TRACKER = "latest_checkpointed_iteration.txt"
+FILE = "model_optim_rng.pt"
 _NAMES = {
     "embeddings.words": "embedding.word_embeddings",
     "embeddings.positions": "embedding.position_embeddings",
@@ -46,8 +48,18 @@ _SPELLINGS = {
     r"\.attention\.": ".self_attention.",
     "layernorm": "norm",
 }
-_BY_ROWS = re.compile(r".*\.(words|qkv|up)\.\w+|head\.bias")
-_BY_COLUMNS = re.compile(r".*\.(output|down)\.weight")
+# The dimension along which Megatron's tensor ranks divide each tensor. They repeat the others.
+_SPLIT_DIMS = {
+    "embeddings.words.weight": 0,
+    "blocks.#.attention.qkv.weight": 0,
+    "blocks.#.attention.qkv.bias": 0,
+    "blocks.#.attention.output.weight": 1,
+    "blocks.#.mlp.up.weight": 0,
+    "blocks.#.mlp.up.bias": 0,
+    "blocks.#.mlp.down.weight": 1,
+    "head.words.weight": 0,
+    "head.bias": 0,
+}
 # Arguments that change the arithmetic, and the only value of each that is read.
 _REQUIRED = {
     "apply_residual_connection_post_layernorm": False,
@@ -75,7 +87,6 @@ _OTHER_ARGS = (
     "make_vocab_size_divisible_by",
     "vocab_extra_ids",
 )
-_QKV = ("query", "key", "value")
 _HEAD_SIZE = 64
 _GELU_NOTE = "Megatron's masked-token head uses the exact GELU; here it uses the tanh form, as the blocks do."
 
@@ -105,9 +116,8 @@ def open_megatron(folder: StoragePath) -> SourceModel:
     version = ranks[0].get("checkpoint_version", 0)
     if version not in (0, 1, 2, 3) or (version >= 2 and "num_attention_heads" not in args):
         raise CheckpointError(f"{folder} has checkpoint_version {version}; raymega reads 0, 1, and with args, 2 and 3")
-    for name in [name for name in weights if ".qkv." in name]:
-        fused, outer = weights.pop(name), {0: len(ranks), 1: -1}.get(version, settings["num_heads"])
-        weights |= {name.replace("qkv", part): _unfuse(fused, outer, i) for i, part in enumerate(_QKV)}
+    outer = {0: len(ranks), 1: -1}.get(version, settings["num_heads"])
+    weights = unfuse_qkv(weights, lambda fused, index: _unfuse(fused, outer, index))
     fixed, defaults = split_settings(settings, () if args else ("num_heads", "activation", "norm_eps"))
     # The tokenizer adds [BOS] and [EOS] before the vocabulary is rounded up.
     padding = args.get("make_vocab_size_divisible_by", 128) * len(ranks) + args.get("vocab_extra_ids", 0) + 2
@@ -134,7 +144,8 @@ def _read_args(namespace: Any, num_ranks: int, folder: StoragePath) -> dict[str,
     for key, value in _REQUIRED.items():
         if args.get(key, value) != value:
             raise CheckpointError(f"{folder} was trained with {key}={args[key]}; convert it to Hugging Face's format")
-    if (size := args.get("tensor_model_parallel_size", args.get("model_parallel_size", num_ranks))) != num_ranks:
+    size = args.get("tensor_model_parallel_size", args.get("model_parallel_size", num_ranks))
+    if size != num_ranks:
         raise CheckpointError(f"{folder} has {num_ranks} of its {size} mp_rank_* folders; copy the whole checkpoint")
     return args
 
@@ -158,7 +169,7 @@ def _shapes(weights: dict[str, Weight]) -> dict[str, tuple[int, ...]]:
 
 
 def _join(name: str, parts: list[Weight]) -> Weight:
-    axis = 0 if _BY_ROWS.fullmatch(name) else 1 if _BY_COLUMNS.fullmatch(name) else None
+    axis = _SPLIT_DIMS.get(pattern_of(name))
     if axis is None:
         return parts[0]
     shape = tuple(size * len(parts) if dim == axis else size for dim, size in enumerate(parts[0].shape))

@@ -1,0 +1,29 @@
+"""Losses that a block adds to the task's objective, from any pipeline stage."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# By name, each summed over the micro-batch's samples with its coefficient applied. Padding must count for nothing.
+# Under sequence parallelism, a rank gives the part that comes from its own rows.
+AuxLosses = dict[str, Tensor]
+
+
+def attach_loss(x: Tensor, loss: Tensor, weight: Tensor) -> Tensor:
+    """Return `x`, such that a backward pass through it also differentiates `weight * loss`.
+
+    The objective exists only in the last stage. This way an earlier stage adds to it without sending anything.
+    """
+    return _AttachLoss.apply(x, loss, weight)
+
+
+class _AttachLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, loss: Tensor, weight: Tensor) -> Tensor:
+        ctx.weight = weight.to(loss.dtype)
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        return grad, ctx.weight, None

@@ -1,0 +1,96 @@
+"""The heads of the built-in tasks."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from raymega.config.architecture import Architecture
+from raymega.config.schema import BertTask, CustomTask, SquadTask, TaskConfig
+from raymega.model.spec.layers import LinearSpec, NormSpec, Spec, TableSpec, per_token
+from raymega.parallel.spec import ParamSpec
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class HeadSpec(Spec):
+    # The fields that make up each part. Initial weights must have a part whole, or not at all.
+    PARTS: ClassVar[dict[str, tuple[str, ...]]] = {}
+
+    tied: bool  # it multiplies by the word embeddings
+    num_logits: int  # for each token that it scores
+
+    def parts(self) -> dict[str, list[str]]:
+        """Return the names of the parameters in each part that this head has."""
+        parts = {}
+        for label, own_fields in self.PARTS.items():
+            if names := [name for name in self.parameters if name.partition(".")[0] in own_fields]:
+                parts[label] = names
+        return parts
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LanguageModelHeadSpec(HeadSpec):
+    PARTS: ClassVar = {"output matrix": ("words",)}
+
+    words: TableSpec | None
+
+    @classmethod
+    def of(cls, arch: Architecture) -> "LanguageModelHeadSpec":
+        return cls(tied=arch.tied_head, num_logits=arch.vocab_size, words=_output_matrix(arch))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class BertHeadSpec(HeadSpec):
+    PARTS: ClassVar = {
+        "masked-token head": ("dense", "norm", "words", "bias"),
+        "pooler": ("pooler",),
+        "sentence head": ("sentence",),
+    }
+
+    dense: LinearSpec
+    norm: NormSpec
+    words: TableSpec | None
+    bias: ParamSpec
+    pooler: LinearSpec | None
+    sentence: LinearSpec | None
+
+    @classmethod
+    def of(cls, arch: Architecture, pairs: bool) -> "BertHeadSpec":
+        return cls(
+            tied=arch.tied_head,
+            num_logits=arch.vocab_size,
+            dense=_dense(arch, arch.hidden_size),
+            norm=NormSpec.of(arch, arch.hidden_size, "replicated"),
+            words=_output_matrix(arch),
+            bias=per_token((arch.vocab_size,), "bias"),
+            pooler=_dense(arch, arch.hidden_size) if pairs else None,
+            sentence=_dense(arch, 2) if pairs else None,
+        )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SquadHeadSpec(HeadSpec):
+    PARTS: ClassVar = {"question-answering head": ("span",)}
+
+    span: LinearSpec
+
+    @classmethod
+    def of(cls, arch: Architecture) -> "SquadHeadSpec":
+        return cls(tied=False, num_logits=2, span=_dense(arch, 2))
+
+
+def describe_head(task: TaskConfig, arch: Architecture) -> HeadSpec:
+    if isinstance(task, CustomTask):
+        # A guess, for the estimates. The layers of a user's head describe themselves once a rank builds them.
+        return HeadSpec(tied=arch.tied_head, num_logits=2)
+    if isinstance(task, SquadTask):
+        return SquadHeadSpec.of(arch)
+    if isinstance(task, BertTask):
+        return BertHeadSpec.of(arch, pairs=task.sentence_task != "none")
+    return LanguageModelHeadSpec.of(arch)
+
+
+def _dense(arch: Architecture, out_size: int) -> LinearSpec:
+    return LinearSpec.of(arch.hidden_size, out_size, None, std=arch.init_std)
+
+
+def _output_matrix(arch: Architecture) -> TableSpec | None:
+    return None if arch.tied_head else TableSpec.of_vocabulary(arch, "output")

@@ -1,0 +1,106 @@
+"""The base of every spec, and the specs of the layers that hold parameters."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Literal, TypeVar
+
+from raymega.config.architecture import Architecture
+from raymega.model.sizes import VOCAB_MULTIPLE
+from raymega.parallel.spec import ParamSpec, Region, Role
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class Spec:
+    """Describes a module. A field that holds a spec, or specs by number, is named as the module's attribute is."""
+
+    def find(self, kind: type[T]) -> dict[str, T]:
+        """Return all specs of this kind at any depth, by dotted name, as `named_modules` would."""
+        found = {}
+        for name, child in self._children():
+            if isinstance(child, kind):
+                found[name] = child
+            if isinstance(child, Spec):
+                found |= {f"{name}.{inner}": spec for inner, spec in child.find(kind).items()}
+        return found
+
+    @cached_property
+    def parameters(self) -> dict[str, ParamSpec]:
+        return self.find(ParamSpec)
+
+    @cached_property
+    def size(self) -> int:
+        """The number of parameters, without padding."""
+        return sum(param.size for param in self.parameters.values())
+
+    def _children(self) -> Iterator[tuple[str, object]]:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if isinstance(value, dict):
+                yield from ((f"{field.name}.{number}", child) for number, child in value.items())
+            else:
+                yield field.name, value
+
+
+@dataclass(frozen=True, eq=False)
+class LinearSpec(Spec):
+    weight: ParamSpec  # [outputs, inputs]
+    bias: ParamSpec | None
+
+    @classmethod
+    def of(
+        cls, in_size: int, out_size: int, parallel: Literal["column", "row"] | None, *, std: float, bias: bool = True
+    ) -> "LinearSpec":
+        """As in Megatron, a column-parallel layer divides its outputs, and a row-parallel one its inputs."""
+        if parallel == "column":
+            weight = ParamSpec((out_size, in_size), "matrix", "tensor_parallel", tp_dim=0, std=std)
+            bias_spec = ParamSpec((out_size,), "bias", "tensor_parallel", tp_dim=0)
+        elif parallel == "row":
+            weight = ParamSpec((out_size, in_size), "matrix", "tensor_parallel", tp_dim=1, std=std)
+            bias_spec = ParamSpec((out_size,), "bias", "sequence_parallel")  # added after the ranks' parts are summed
+        else:
+            weight = ParamSpec((out_size, in_size), "matrix", "replicated", std=std)
+            bias_spec = ParamSpec((out_size,), "bias", "replicated")
+        return cls(weight, bias_spec if bias else None)
+
+    @cached_property
+    def flops(self) -> int:
+        """Of the forward pass, for one token."""
+        return 2 * self.weight.size
+
+
+@dataclass(frozen=True, eq=False)
+class NormSpec(Spec):
+    """LayerNorm if it has a bias, and RMSNorm if not."""
+
+    weight: ParamSpec
+    bias: ParamSpec | None
+    eps: float
+    features: int  # of a token that pass through it; more than its own width if it is applied to each head
+
+    @classmethod
+    def of(cls, arch: Architecture, width: int, region: Region, repeats: int = 1) -> "NormSpec":
+        bias = ParamSpec((width,), "bias", region) if arch.norm == "layernorm" else None
+        return cls(ParamSpec((width,), "gain", region), bias, arch.norm_eps, repeats * width)
+
+    @classmethod
+    def of_residual_stream(cls, arch: Architecture) -> "NormSpec":
+        return cls.of(arch, arch.hidden_size, "sequence_parallel")
+
+
+@dataclass(frozen=True, eq=False)
+class TableSpec(Spec):
+    """A matrix whose rows are looked up."""
+
+    weight: ParamSpec
+
+    @classmethod
+    def of_vocabulary(cls, arch: Architecture, role: Role) -> "TableSpec":
+        return cls(per_token((arch.vocab_size, arch.hidden_size), role, arch.init_std))
+
+
+def per_token(shape: tuple[int, ...], role: Role, std: float = 0.0) -> ParamSpec:
+    """Describe a parameter with a row for each token of the vocabulary, which the tensor-parallel group divides."""
+    return ParamSpec(shape, role, "tensor_parallel", tp_dim=0, tp_multiple=VOCAB_MULTIPLE, rows="tokens", std=std)

@@ -1,0 +1,101 @@
+"""The whole model: embeddings, one or two stacks of blocks, and a head."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from raymega.config.architecture import Architecture
+from raymega.config.schema import TaskConfig
+from raymega.model.spec.blocks import BlockSpec
+from raymega.model.spec.heads import HeadSpec, describe_head
+from raymega.model.spec.layers import NormSpec, Spec, TableSpec
+from raymega.parallel.spec import ParamSpec
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class EmbeddingsSpec(Spec):
+    dropout: float
+    words: TableSpec
+    positions: TableSpec | None = None
+    types: TableSpec | None = None
+    norm: NormSpec | None = None
+
+    @classmethod
+    def of(cls, arch: Architecture) -> "EmbeddingsSpec":
+        positions = types = None
+        if arch.positions == "learned":
+            shape = (arch.max_positions or 0, arch.hidden_size)
+            positions = TableSpec(
+                ParamSpec(shape, "embedding", "sequence_parallel", rows="positions", std=arch.init_std)
+            )
+        if arch.num_token_types:
+            shape = (arch.num_token_types, arch.hidden_size)
+            types = TableSpec(ParamSpec(shape, "embedding", "sequence_parallel", std=arch.init_std))
+        return cls(
+            dropout=arch.dropout,
+            words=TableSpec.of_vocabulary(arch, "embedding"),
+            positions=positions,
+            types=types,
+            norm=NormSpec.of_residual_stream(arch) if arch.embedding_norm else None,
+        )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RelativeBiasSpec(Spec):
+    """T5's table of biases, which all the blocks of a stack share."""
+
+    weight: ParamSpec  # [buckets, heads]
+    max_distance: int
+    causal: bool
+
+    @classmethod
+    def of(cls, arch: Architecture, causal: bool) -> "RelativeBiasSpec":
+        assert arch.relative_buckets and arch.relative_max_distance
+        shape = (arch.relative_buckets, arch.num_heads)
+        weight = ParamSpec(shape, "relative_bias", "tensor_parallel", tp_dim=1, std=arch.init_std)
+        return cls(weight=weight, max_distance=arch.relative_max_distance, causal=causal)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ModelSpec(Spec):
+    """`blocks` is the only stack or, in an encoder-decoder, the encoder."""
+
+    arch: Architecture
+    embeddings: EmbeddingsSpec
+    relative_bias: RelativeBiasSpec | None
+    blocks: dict[int, BlockSpec]
+    norm: NormSpec | None
+    decoder_relative_bias: RelativeBiasSpec | None
+    decoder_blocks: dict[int, BlockSpec]
+    decoder_norm: NormSpec | None
+    head: HeadSpec
+
+    @classmethod
+    def of(cls, task: TaskConfig, arch: Architecture) -> "ModelSpec":
+        relative = arch.positions == "relative"
+        decoder_layers = range(arch.num_decoder_layers or 0)
+        final_norm = NormSpec.of_residual_stream(arch) if arch.norm_placement == "pre" else None
+        return cls(
+            arch=arch,
+            embeddings=EmbeddingsSpec.of(arch),
+            relative_bias=RelativeBiasSpec.of(arch, arch.causal) if relative else None,
+            blocks={layer: BlockSpec.of(arch, layer) for layer in range(arch.num_layers)},
+            norm=final_norm,
+            decoder_relative_bias=RelativeBiasSpec.of(arch, causal=True) if relative and decoder_layers else None,
+            decoder_blocks={layer: BlockSpec.of(arch, layer, cross_attends=True) for layer in decoder_layers},
+            decoder_norm=final_norm if decoder_layers else None,
+            head=describe_head(task, arch),
+        )
+
+    @property
+    def all_blocks(self) -> list[BlockSpec]:
+        return [*self.blocks.values(), *self.decoder_blocks.values()]
+
+    @property
+    def can_skip_rows(self) -> bool:
+        """Whether the last of `blocks` may compute only the rows that the head reads."""
+        return self.blocks[len(self.blocks) - 1].attention.can_skip_queries
+
+    @cached_property
+    def aux_losses(self) -> list[str]:
+        """The names of the losses that blocks add to the task's."""
+        return sorted({name for block in self.all_blocks for name in block.mlp.aux_losses})
