@@ -6,10 +6,8 @@ import time
 from dataclasses import replace
 
 from raymega import __version__
-from raymega.config.decode import encode
 from raymega.config.load import ConfigSource, Overrides, dump_config, load_config
 from raymega.config.locate import run_folder
-from raymega.config.recipe import recipe
 from raymega.config.schema import Config
 from raymega.display import say
 from raymega.errors import ConfigError, Interrupted, TrainingError, UserError
@@ -26,7 +24,7 @@ from raymega.sweeps import results
 from raymega.sweeps.results import SweepResult
 from raymega.sweeps.rungs import AshaRungs
 from raymega.sweeps.space import Space
-from raymega.sweeps.trials import Trial, TrialStore
+from raymega.sweeps.trials import Trial, TrialStore, definition_of
 from raymega.tasks.task import Task
 from raymega.tracking.mlflow import MlflowReporter, tracking_uri
 from raymega.tracking.reporter import Record, Status
@@ -62,9 +60,7 @@ class _Driver:
         self.task = task
         self.config, self.space, self.ladder = config, space, ladder
         self.ledger = TrialStore(folder, config.sweep.metric)
-        search = {f"sweep.{key}": value for key, value in encode(config.sweep).items()}
-        self.definition = recipe(job.config, job.data.fingerprint) | search
-        del self.definition["sweep.trials"], self.definition["sweep.concurrency"]  # these may change on a resume
+        self.definition = definition_of(job.config, job.data.fingerprint)
         self.parent: Parent | None = None
         self._begun: set[int] = set()
         self._records: list[Record] = []

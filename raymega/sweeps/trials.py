@@ -3,11 +3,15 @@
 import json
 import math
 import uuid
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
-from raymega.config.recipe import changes
-from raymega.config.schema import lower_is_better
+from raymega.config.architecture import fill_model
+from raymega.config.decode import encode, settings
+from raymega.config.load import load_config
+from raymega.config.recipe import changes, recipe
+from raymega.config.schema import Config, lower_is_better
 from raymega.errors import CheckpointError
 from raymega.run.folder import INFO
 from raymega.storage.paths import StoragePath
@@ -53,7 +57,7 @@ class TrialStore:
                 raise CheckpointError(f"{self.dir / min(taken)} is not from a sweep; set another run.dir")
             write_versioned(self.dir / SWEEP, VERSION, {"identity": uuid.uuid4().hex, "definition": definition})
         stored = read_versioned(self.dir / SWEEP, VERSION, dict, _REMEDY)
-        if found := changes(stored["definition"], definition):
+        if found := changes(_with_later_keys(stored["definition"]), definition):
             listing = "".join(f"\n  {change}" for change in found)
             raise CheckpointError(f"{self.dir} holds another sweep:{listing}\nRestore that, or set another run.dir")
         return str(stored["identity"])
@@ -88,3 +92,18 @@ class TrialStore:
 
 def _read_trial(file: StoragePath) -> Trial:
     return read_versioned(file, VERSION, lambda data: Trial(**data), _REMEDY)
+
+
+def _with_later_keys(definition: dict[str, Any]) -> dict[str, Any]:
+    """A setting that was added after a sweep began had its default there, which for a model's depends on the model."""
+    deciding = ("model.", "task.kind", "task.network", "data.seq_len")
+    known = {key for key, _, _ in settings()}
+    config = load_config({}, {key: definition[key] for key in known & definition.keys() if key.startswith(deciding)})
+    return definition_of(replace(config, model=fill_model(config)), {}) | definition
+
+
+def definition_of(config: Config, fingerprint: Mapping[str, str]) -> dict[str, Any]:
+    """Return what makes one sweep differ from another. The number of trials, and of those at once, may change."""
+    search = {f"sweep.{key}": value for key, value in encode(config.sweep).items()}
+    del search["sweep.trials"], search["sweep.concurrency"]
+    return recipe(config, fingerprint) | search
