@@ -18,6 +18,7 @@ _COMMON = {
     "norm": "layernorm",
     "norm_placement": "pre",
     "norm_eps": 1e-5,
+    "qk_norm": False,
     "embedding_norm": False,
     "embedding_residual": True,
     "scale_attention": True,
@@ -63,6 +64,7 @@ class Architecture:
     norm: Norm
     norm_placement: NormPlacement
     norm_eps: float
+    qk_norm: bool = False
     embedding_norm: bool
     embedding_residual: bool
     activation: Activation

@@ -138,6 +138,7 @@ class ModelConfig:
     norm: Norm | None = setting(None, "Kind of normalisation.")
     norm_placement: NormPlacement | None = setting(None, "Normalise before each branch, or after each sum.")
     norm_eps: float | None = setting(None, "Added to the variance.", above=0)
+    qk_norm: bool | None = setting(None, "Normalise each head's queries and keys, with gains that all heads share.")
     embedding_norm: bool | None = setting(None, "Normalise the embeddings.")
     embedding_residual: bool | None = setting(None, "If false, the embeddings feed only the first attention.")
     activation: Activation | None = setting(None, "The MLP's function; those ending in glu are gated.")

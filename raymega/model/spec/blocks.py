@@ -26,6 +26,8 @@ class AttentionSpec(Spec):
     key: LinearSpec
     value: LinearSpec
     output: LinearSpec
+    query_norm: NormSpec | None
+    key_norm: NormSpec | None
 
     @classmethod
     def of(cls, arch: Architecture, *, causal: bool, cross: bool = False) -> "AttentionSpec":
@@ -46,6 +48,8 @@ class AttentionSpec(Spec):
             key=_first_linear(arch, kv_width),
             value=_first_linear(arch, kv_width),
             output=_last_linear(arch, width),
+            query_norm=_head_norm(arch, arch.num_heads) if arch.qk_norm else None,
+            key_norm=_head_norm(arch, arch.num_kv_heads) if arch.qk_norm else None,
         )
 
     @property
@@ -108,6 +112,10 @@ class BlockSpec(Spec):
             mlp_norm=norm,
             mlp=MlpSpec.of(arch),
         )
+
+
+def _head_norm(arch: Architecture, num_heads: int) -> NormSpec:
+    return NormSpec.of(arch, arch.head_size, "tensor_parallel", repeats=num_heads)
 
 
 def _first_linear(arch: Architecture, out_size: int) -> LinearSpec:
