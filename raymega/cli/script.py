@@ -47,7 +47,8 @@ def run_experiment(config: Config, presets: Mapping[str, Config] | None = None, 
         config, arguments = _choose(config, presets, sys.argv[1:]) if presets else (config, sys.argv[1:])
         if arguments and "=" not in arguments[0] and names_config(arguments[0]):
             # A sweep's best.yaml still has the sweep's section, and is meant to be trained as it stands.
-            config, arguments = replace(load_config(arguments[0]), sweep=SweepConfig()), arguments[1:]
+            config = replace(load_config(arguments[0]), sweep=SweepConfig())
+            arguments = arguments[1:]
         overrides = parse_overrides(arguments)
         given = load_config(config, overrides)
         if not given.data.paths and task is None:

@@ -18,14 +18,15 @@ from raymega.job.memory import fit_micro_batch
 from raymega.model.kernels.choice import Kernels
 from raymega.parallel.mesh import Mesh
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
 _ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 
 
 def choose_micro_batch(job: Job, mesh: Mesh, kernels: Kernels) -> int:
     """This reads the size of the hardware, never what is free, so that a restart chooses the same."""
-    if (given := job.config.layout.micro_batch) != "auto":
-        return given
+    if job.config.layout.micro_batch != "auto":
+        return job.config.layout.micro_batch
     gpu = mesh.device.type == "cuda"
     capacity = torch.cuda.get_device_properties(mesh.device).total_memory if gpu else memory_per_worker(mesh.world.size)
     return fit_micro_batch(Footprint(job.config, job.spec, gpu, kernels), mesh.dp_group.size, capacity)
@@ -56,13 +57,20 @@ def tune_process(job: Job, device: torch.device) -> None:
         # cuDNN's attention makes a plan for each new shape, and only GPT's samples all have one length.
         torch.backends.cuda.enable_cudnn_sdp(job.config.task.kind == "gpt")
         torch.backends.cuda.matmul.allow_tf32 = job.config.train.precision == "tf32"
-    elif sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
-        # By default glibc returns each large tensor to the kernel, and the next step faults it in again.
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-        # oneDNN keeps a kernel for each shape. Its default of 1,024 adds hundreds of megabytes as lengths vary.
-        for name in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
-            os.environ.setdefault(name, "128")
+    elif sys.platform == "linux":
+        _tune_cpu_memory()
+
+
+def _tune_cpu_memory() -> None:
+    libc = ctypes.CDLL(None)
+    if not hasattr(libc, "mallopt"):
+        return
+    # By default glibc returns each large tensor to the kernel, and the next step faults it in again.
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    # oneDNN keeps a kernel for each shape. Its default of 1,024 adds hundreds of megabytes as lengths vary.
+    for name in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "128")
 
 
 def use_expandable_segments() -> None:

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from raymega.integers import ceil_div
 from raymega.keys import Draws, derive, fold
 from raymega.parallel.mesh import Group
 
@@ -28,7 +29,7 @@ def gain_of(rate: float) -> float:
 def draw_keep(draws: Draws, key: int, rate: float, shape: tuple[int, ...], first: int = 0) -> Tensor:
     """Return a uint8 mask: slices `first` onwards, along dimension 0, of the endless one that `key` names."""
     size = math.prod(shape[1:])
-    words = -(-size // 4)
+    words = ceil_div(size, 4)
     bits = draws.start(key, skip=first * words).raw(shape[0] * words).view(np.uint16).reshape(shape[0], 4 * words)
     return torch.from_numpy((bits[:, :size] >= threshold_of(rate)).view(np.uint8)).view(shape)
 

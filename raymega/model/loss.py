@@ -157,7 +157,8 @@ class _TokenLosses(torch.autograd.Function):
         losses, grads = [], []
         for part in split_evenly(range(len(x)), max(1, ceil_div(len(x), softmax.chunk_size))):
             rows = slice(part.start, part.stop)
-            loss, grad = softmax.chunk(x[rows], labels[rows], weight * (labels[rows] >= 0) if training else None)
+            token_weights = torch.where(labels[rows] >= 0, weight, 0) if training else None
+            loss, grad = softmax.chunk(x[rows], labels[rows], token_weights)
             losses.append(loss)
             if grad is not None:
                 grads.append(grad)

@@ -91,8 +91,8 @@ class _StandIn:
         vocab_size = config.model.vocab_size or self._vocab_size(config)
         return Datasets(Synthetic(config, vocab_size, self._size(config)), None, None, vocab_size, None, {})
 
-    def head(self, model: Architecture, tensor: "Group", kernels: "Kernels") -> "Head":
-        return task_of(self.config).head(model, tensor, kernels)
+    def head(self, arch: Architecture, tp_group: "Group", kernels: "Kernels") -> "Head":
+        return task_of(self.config).head(arch, tp_group, kernels)
 
     def _vocab_size(self, config: Config) -> int:
         data, task = config.data, config.task

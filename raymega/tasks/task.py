@@ -26,7 +26,8 @@ class Task(Protocol):
     def load(self, config: Config) -> Datasets:
         """Open and check the data. Runs once, before any worker starts."""
 
-    def head(self, model: Architecture, tensor: "Group", kernels: "Kernels") -> "Head": ...
+    def head(self, model: Architecture, tensor: "Group", kernels: "Kernels") -> "Head":
+        """Build the head on one rank. `tensor` is its tensor-parallel group; these names are released."""
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ from raymega.keys import derive
 from raymega.model.dropout import HashNoise
 from raymega.model.inputs import Rows, Segments
 
-_SELF_SITE, _CROSS_SITE = derive("self-attention"), derive("cross-attention")
+_SELF_SITE = derive("self-attention")
+_CROSS_SITE = derive("cross-attention")
 
 
 @dataclass(frozen=True)
@@ -56,5 +57,6 @@ class Pattern:
 
     def sees(self, queries: Tensor, keys: Tensor) -> Tensor:
         """Return which of the keys at these places in a sample lie within reach of each query."""
-        ahead, (before, after) = keys - queries[:, None], self.reach
+        ahead = keys - queries[:, None]
+        before, after = self.reach
         return ((ahead >= -before) | (before < 0)) & ((ahead <= after) | (after < 0))
