@@ -1,5 +1,6 @@
 """The manual's commands run as written, on tiny files; its links and the names it cites exist."""
 
+import inspect
 import re
 import runpy
 import shlex
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 import typer
 
+import raymega
 from raymega.cli.main import app
 from raymega.config.decode import settings
 from raymega.config.load import load_config, parse_yaml
@@ -52,7 +54,10 @@ def statements(script):
 
 def run_python(code=None, arguments=()):
     sys.argv = list(arguments)
-    exec(code, {"__name__": "__main__"}) if code else runpy.run_path(arguments[0], run_name="__main__")
+    if code:
+        exec(code, {"__name__": "__main__"})
+    else:
+        runpy.run_path(arguments[0], run_name="__main__")
 
 
 def run_statement(line, document):
@@ -106,3 +111,16 @@ def test_links_commands_and_keys_exist(page):
         cited = set(re.findall(r"`((?:task|model|data|optim|train|layout|cluster|run|sweep)\.[a-z_.]+)[`=:]", text))
         unknown = {key for key in cited if not any(f"{each}.".startswith(f"{key}.") for each in keys)}
         assert not {key for key in unknown if not key.endswith((".json", ".png", ".safetensors"))}
+
+
+@pytest.mark.parametrize("name", raymega.__all__)
+def test_the_python_page_has_each_public_name_with_its_arguments(name):
+    text = (REPOSITORY / "docs/python.md").read_text()
+    value = getattr(raymega, name)
+    if inspect.isclass(value):
+        assert f"`{name}`" in text
+        return
+    signature = inspect.signature(value)
+    parameters = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
+    untyped = signature.replace(parameters=parameters, return_annotation=signature.empty)
+    assert f"`{name}{untyped}`".replace("'", '"') in text
