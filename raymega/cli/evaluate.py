@@ -4,8 +4,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from raymega.cli.arguments import Json, Overrides, RunFolder
-from raymega.cli.output import show
+from raymega.cli.arguments import Json, Overrides, RunFolder, show
 from raymega.display import format_table, format_value
 
 

@@ -1,4 +1,4 @@
-"""From exceptions to one message and an exit status."""
+"""Turns an exception into one message and an exit status."""
 
 import contextlib
 import os
@@ -24,16 +24,18 @@ def exit_status() -> Iterator[None]:
     except KeyboardInterrupt:
         _exit("raymega: interrupted", 130)
     except RaymegaError as error:
+        status = 2 if isinstance(error, UserError) else 1
         # An error with a cause arose in this rank alone.
-        _exit(f"raymega: error: {error}", 2 if isinstance(error, UserError) else 1, error.__cause__ is not None)
+        _exit(f"raymega: error: {error}", status, this_rank_only=error.__cause__ is not None)
     except Exception as error:
         if isinstance(error, OSError) and _is_a_wrong_path(error):
-            _exit(f"raymega: error: {error.filename}: {error.strerror}; check the path and its permissions", 2, True)
-        _exit(traceback.format_exc().rstrip(), 1, True)
+            message = f"raymega: error: {error.filename}: {error.strerror}; check the path and its permissions"
+            _exit(message, 2, this_rank_only=True)
+        _exit(traceback.format_exc().rstrip(), 1, this_rank_only=True)
 
 
 def _is_a_wrong_path(error: OSError) -> bool:
-    """Permissions are the user's to mend. A file that is missing is so only if the command line named it."""
+    """Return whether the user can fix it: any lack of permission, or a missing file that the command line named."""
     if not isinstance(error.filename, str | os.PathLike):
         return False
     if isinstance(error, PermissionError):
@@ -46,8 +48,9 @@ def _is_a_wrong_path(error: OSError) -> bool:
     return isinstance(error, FileNotFoundError | IsADirectoryError) and path in named
 
 
-def _exit(message: str, status: int, own: bool = False) -> None:
-    if os.environ.get("LOCAL_RANK", "0") == "0" or own:  # under torchrun, every rank finds the same mistake
+def _exit(message: str, status: int, *, this_rank_only: bool = False) -> None:
+    # Under torchrun every rank finds the same mistake, and one of them reports it.
+    if os.environ.get("LOCAL_RANK", "0") == "0" or this_rank_only:
         with contextlib.suppress(OSError):  # the terminal has closed
             say(message, sys.stderr)
     raise SystemExit(status)

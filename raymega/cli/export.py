@@ -5,8 +5,7 @@ from typing import Annotated
 
 import typer
 
-from raymega.cli.arguments import Json
-from raymega.cli.output import show
+from raymega.cli.arguments import Json, show
 
 
 def export(
@@ -19,5 +18,6 @@ def export(
 
     done = raymega.export(run, out)
     lines = [f"Wrote step {done.step} to {done.folder} as {done.class_name}; logits agree to {done.difference:.1e}."]
-    lines += ["The run had no tokenizer, so the folder has none."] * (not done.has_tokenizer)
+    if not done.has_tokenizer:
+        lines.append("The run had no tokenizer, so the folder has none.")
     show(asdict(done) | {"folder": str(done.folder)}, lines, as_json)

@@ -25,21 +25,23 @@ def import_(
     as_json: Json = False,
 ) -> None:
     """Turn another tool's launch file into a config, and report on it. Nothing in the file is run."""
-    from raymega.importers.detect import import_source
+    from raymega.importers.detect import import_file
+    from raymega.importers.launch_file import LaunchFile
     from raymega.importers.output import render, write
     from raymega.importers.report import report, report_data
-    from raymega.importers.source import Source
 
     if out.resolve() == Path(file).resolve():
         raise UserError(f"--out is the launch file itself, {file}; choose another")
     try:
-        draft, config = import_source(Source.read(file, dict(map(_variable, var or ())), preset))
+        conversion, config = import_file(LaunchFile.read(file, dict(map(_variable, var or ())), preset))
     except UserError as error:
         raise UserError(printable(str(error))) from None
-    if write(render(draft, config, file), out, force):
+    if write(render(conversion, config, file), out, force):
         say(f"raymega: replaced the earlier {out}", sys.stderr)
-    parts = draft, config, file, str(out)
-    print(json.dumps(report_data(*parts), indent=2) if as_json else report(*parts))
+    if as_json:
+        print(json.dumps(report_data(conversion, config, file, str(out)), indent=2))
+    else:
+        print(report(conversion, config, file, str(out)))
 
 
 def _variable(text: str) -> tuple[str, str]:
@@ -53,14 +55,14 @@ def config_from_flags(arguments: list[str]) -> Config:
     """Return what Megatron's flags and any overrides among them ask for, and warn of what is left out."""
     from raymega.config.load import load_config
     from raymega.importers.detect import finish
-    from raymega.importers.megatron.command_line import convert_flags
+    from raymega.importers.megatron import convert_flags
     from raymega.importers.report import warnings
 
     ranks = os.environ.get("WORLD_SIZE", "") if "LOCAL_RANK" in os.environ else ""
-    draft, overrides = convert_flags(arguments, int(ranks) if ranks.isdecimal() else None)
-    config = finish(draft, "megatron")
+    conversion, overrides = convert_flags(arguments, int(ranks) if ranks.isdecimal() else None)
+    config = finish(conversion, "megatron")
     if os.environ.get("RANK", "0") == "0":
-        for warning in warnings(draft):
+        for warning in warnings(conversion):
             say(f"raymega: {warning}", sys.stderr)
     return load_config(config, overrides)
 

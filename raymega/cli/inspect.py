@@ -6,11 +6,10 @@ from typing import Annotated, Any
 
 import typer
 
-from raymega.cli.arguments import Json, Overrides
-from raymega.cli.output import show
+from raymega.cli.arguments import Json, Overrides, show
 from raymega.display import format_bytes, format_table, format_value
 
-Found = dict[str, Any]
+Description = dict[str, Any]
 _TEXTS = ("input", "original", "target")
 
 
@@ -43,13 +42,15 @@ def inspect(
         raise typer.Exit(1)
 
 
-def _corpus(found: Found) -> Iterator[str]:
+def _corpus(found: Description) -> Iterator[str]:
     lengths = dict(found["document_tokens"])
-    measured, scanned = lengths.pop("measured"), found["scanned_tokens"]
-    of_documents = f" (of {measured:,} documents)" * (measured < found["documents"])
-    of_tokens = f" (of {scanned:,} tokens)" * (scanned < found["tokens"])
+    measured = lengths.pop("measured")
+    scanned = found["scanned_tokens"]
+    of_documents = f" (of {measured:,} documents)" if measured < found["documents"] else ""
+    of_tokens = f" (of {scanned:,} tokens)" if scanned < found["tokens"] else ""
     rows = [("corpus", found["path"]), ("documents", f"{found['documents']:,}")]
-    rows += [("sentences", f"{found['sequences']:,}")] * (found["sequences"] != found["documents"])
+    if found["sequences"] != found["documents"]:
+        rows.append(("sentences", f"{found['sequences']:,}"))
     rows += [("tokens", f"{found['tokens']:,}, as {found['dtype']}")]
     rows += [("in a document", ", ".join(f"{name} {count:,}" for name, count in lengths.items()) + of_documents)]
     rows += [("documents end in", found["closing_token"] or "no one token")]
@@ -67,19 +68,19 @@ def _corpus(found: Found) -> Iterator[str]:
         yield from ("", note)
 
 
-def _document(found: Found) -> Iterator[str]:
+def _document(found: Description) -> Iterator[str]:
     yield f"Document {found['document']:,} of {found['path']}, {found['tokens']:,} tokens"
     yield from found["text"].split("\n")
 
 
-def _step(found: Found) -> Iterator[str]:
+def _step(found: Description) -> Iterator[str]:
     recorded = f", loss {format_value(found['loss'])}" if "loss" in found else ", not yet made"
     yield f"Step {found['step']:,}: {len(found['samples']):,} samples{recorded}"
     for sample in found["samples"]:
         yield from _sample(sample)
 
 
-def _sample(sample: Found) -> Iterator[str]:
+def _sample(sample: Description) -> Iterator[str]:
     rows = [("from", _source(source)) for source in sample["sources"]]
     rows += [(name, sample[name]) for name in _TEXTS if name in sample]
     if "masks" in sample:
@@ -91,20 +92,22 @@ def _sample(sample: Found) -> Iterator[str]:
     yield from (f"  {line}" for line in format_table(rows))
 
 
-def _source(source: Found) -> str:
+def _source(source: Description) -> str:
     if "documents" not in source:
         return source["name"]
-    (first, last), (start, stop) = source["documents"], source["tokens"]
+    first, last = source["documents"]
+    start, stop = source["tokens"]
     documents = f"document {first}" if first == last else f"documents {first} to {last}"
     return f"{source['name']}, {documents}, tokens {start:,} to {stop:,}"
 
 
-def _checkpoint(found: Found) -> Iterator[str]:
+def _checkpoint(found: Description) -> Iterator[str]:
     from raymega.config.load import dump_yaml
 
     rows = [("checkpoint", found["path"])]
     if "step" in found:
-        layout, saved = found["layout"], datetime.fromtimestamp(found["time"], UTC)
+        layout = found["layout"]
+        saved = datetime.fromtimestamp(found["time"], UTC)
         ranks = f"{found['ranks']} rank(s), tensor {layout['tensor']}, pipeline {layout['pipeline']}"
         rows += [
             ("step", f"{found['step']:,}, after {found['samples']:,} samples and {found['updates']:,} updates"),
@@ -119,5 +122,5 @@ def _checkpoint(found: Found) -> Iterator[str]:
     yield from format_table(rows)
 
 
-def _set_values(section: Found) -> Found:
+def _set_values(section: Description) -> Description:
     return {key: value for key, value in section.items() if value is not None}

@@ -16,9 +16,10 @@ from raymega.cli.importing import import_, without_local_rank
 from raymega.cli.inspect import inspect
 from raymega.cli.plan import plan
 from raymega.cli.prepare import prepare
-from raymega.cli.rehearse import drill, verify
+from raymega.cli.report import report
+from raymega.cli.status import status
 from raymega.cli.train import sweep, train
-from raymega.cli.watch import report, status
+from raymega.cli.verify import drill, verify
 
 app = typer.Typer(
     no_args_is_help=True,

@@ -29,18 +29,18 @@ def plan(
     import raymega
     from raymega.planner.report import describe
 
-    made = raymega.plan(config, overrides or (), devices=devices)
+    planned = raymega.plan(config, overrides or (), devices=devices)
     if as_json:
-        print(json.dumps(made.as_dict() | ({"dry_run": _play(made)} if dry_run else {})))
+        print(json.dumps(planned.as_dict() | ({"dry_run": _dry_run(planned)} if dry_run else {})))
         return
-    say(describe(made))
+    say(describe(planned))
     if dry_run:
-        say(f"\n{_play(made)}")
+        say(f"\n{_dry_run(planned)}")
 
 
-def _play(made: "Plan") -> str:
+def _dry_run(planned: "Plan") -> str:
     from raymega.planner.dry_run import dry_run
 
     # With the planned micro-batch, since `auto` would size it for this machine.
-    config = replace(made.job.config, layout=made.cost.layout)
-    return str(dry_run(replace(made.job, config=config), made.workers))
+    config = replace(planned.job.config, layout=planned.cost.layout)
+    return str(dry_run(replace(planned.job, config=config), planned.workers))

@@ -11,8 +11,7 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from raymega.cli.arguments import Json
-from raymega.cli.output import show
+from raymega.cli.arguments import Json, show
 from raymega.prepare import report as reports
 from raymega.prepare.options import DocumentRule, Format, PrepareOptions, TrainedKind
 

@@ -1,6 +1,6 @@
 """The `bert_config.json` of Google's BERT and its descendants."""
 
-from raymega.importers.sheet import Sheet, count, number, switch
+from raymega.importers.settings import Settings, count, number, switch
 
 _SIZES = {
     "num_hidden_layers": ("model.num_layers", 12),
@@ -17,27 +17,27 @@ _REASONS = (
 )
 
 
-def map_bert(sheet: Sheet, *, pretrained: bool) -> None:
+def map_bert(settings: Settings, *, pretrained: bool) -> None:
     """Map the model. A `pretrained` one takes its vocabulary's size from its weights, which may be padded."""
     pre_norm = "layer_norm_large_model"
-    sheet.take(pre_norm, "model.style", lambda value: "habana-bert" if switch(value) else "bert", "bert")
+    settings.map(pre_norm, "model.style", lambda value: "habana-bert" if switch(value) else "bert", "bert")
     for name, (key, default) in _SIZES.items():
-        sheet.take(name, key, count, default)
+        settings.map(name, key, count, default)
     if not pretrained:
-        sheet.take("vocab_size", "model.vocab_size", count)
-    sheet.choose("hidden_act", "model.activation", _ACTIVATIONS, "gelu")
-    sheet.take("hidden_dropout_prob", "model.dropout", number)
-    sheet.take("attention_probs_dropout_prob", "model.attention_dropout", number)
-    sheet.take("initializer_range", "model.init_std", number)
-    sheet.skip("layer_norm_eps", "this BERT always uses 1e-12")
-    sheet.only("type_vocab_size", count, 2, "there are always two token types")
-    sheet.only("position_embedding_type", str, "absolute", "this BERT has learned positions")
-    sheet.close(_REASONS)
+        settings.map("vocab_size", "model.vocab_size", count)
+    settings.map_choice("hidden_act", "model.activation", _ACTIVATIONS, "gelu")
+    settings.map("hidden_dropout_prob", "model.dropout", number)
+    settings.map("attention_probs_dropout_prob", "model.attention_dropout", number)
+    settings.map("initializer_range", "model.init_std", number)
+    settings.skip("layer_norm_eps", "this BERT always uses 1e-12")
+    settings.expect("type_vocab_size", count, 2, "there are always two token types")
+    settings.expect("position_embedding_type", str, "absolute", "this BERT has learned positions")
+    settings.finish(_REASONS)
 
 
-def assume_shape(sheet: Sheet, name: str, why: str) -> None:
+def assume_shape(settings: Settings, name: str, why: str) -> None:
     """Take the shape of Google's BERT-base or BERT-large, whichever `name` speaks of."""
     layers, hidden = (12, 768) if "base" in name.lower() else (24, 1024)
     shape = {"num_layers": layers, "hidden_size": hidden, "num_heads": hidden // 64, "max_positions": 512}
     for key, value in shape.items():
-        sheet.draft.assume(f"model.{key}", value, why)
+        settings.conversion.assume(f"model.{key}", value, why)

@@ -14,8 +14,8 @@ from raymega.config.decode import encode, flatten
 from raymega.config.schema import Config
 from raymega.display import printable
 from raymega.errors import UserError
-from raymega.importers.draft import Draft
-from raymega.importers.sidefiles import MAX_BYTES
+from raymega.importers.conversion import Conversion
+from raymega.importers.text import MAX_BYTES
 
 _ALWAYS = {
     "task": "kind",
@@ -30,22 +30,26 @@ _WIDTH = 118
 _STAMP = "# raymega import "
 
 
-def render(draft: Draft, config: Config, origin: str) -> str:
+def render(conversion: Conversion, config: Config, origin: str) -> str:
     """Write the usual keys, and any other that the file set or that differs from raymega's default."""
     defaults = flatten(encode(Config(task=type(config.task)())))
     stated = {
-        key for entry in draft.entries if entry.fate == "mapped" for key in re.findall(r"([\w.]+)=", entry.detail)
+        key for entry in conversion.entries if entry.fate == "mapped" for key in re.findall(r"([\w.]+)=", entry.detail)
     }
-    lines, parents = _comment(f"From {Path(origin).name} ({draft.dialect})."), list[str]()
-    for finding in draft.findings:
+    lines = _comment(f"From {Path(origin).name} ({conversion.dialect}).")
+    parents: list[str] = []
+    for finding in conversion.findings:
         lines += _comment(f"- {finding}")
     for key, value in flatten(encode(config)).items():
         *sections, name = key.split(".")
         usual = bool(sections) and name in _ALWAYS.get(".".join(sections), "").split()
-        if usual or value != defaults[key] or (key in stated and key in draft.values):
-            lines += [""] * (sections[:1] != parents[:1])
-            lines += [f"{'  ' * n}{part}:" for n, part in enumerate(sections) if sections[: n + 1] != parents[: n + 1]]
-            lines += _setting("  " * len(sections), name, value, _remark(draft, config, key, value))
+        if usual or value != defaults[key] or (key in stated and key in conversion.values):
+            if sections[:1] != parents[:1]:
+                lines.append("")
+            for depth, section in enumerate(sections):
+                if sections[: depth + 1] != parents[: depth + 1]:
+                    lines.append(f"{'  ' * depth}{section}:")
+            lines += _setting("  " * len(sections), name, value, _remark(conversion, config, key, value))
             parents = sections
     body = "\n".join(lines) + "\n"
     return f"{_STAMP}{_digest(body)}\n{body}"
@@ -84,7 +88,7 @@ def _comment(text: str) -> list[str]:
     return textwrap.wrap(printable(text), _WIDTH, initial_indent="# ", subsequent_indent="#   ", break_on_hyphens=False)
 
 
-def _remark(draft: Draft, config: Config, key: str, value: Any) -> str:
+def _remark(conversion: Conversion, config: Config, key: str, value: Any) -> str:
     if key == "unsupported":
         return "`raymega train` refuses the config until this is deleted"
     if UNFILLED in str(value):
@@ -92,8 +96,8 @@ def _remark(draft: Draft, config: Config, key: str, value: Any) -> str:
     if key == "optim.warmup_steps" and config.optim.warmup_fraction is not None:
         return "not used beside warmup_fraction"
     if value is None and key.startswith("model.") and config.model.init_from:
-        return draft.comments.get(key, "from init_from")
-    return draft.comments.get(key) or (_NULL_MEANS.get(key, "") if value is None else "")
+        return conversion.comments.get(key, "from init_from")
+    return conversion.comments.get(key) or (_NULL_MEANS.get(key, "") if value is None else "")
 
 
 def _setting(indent: str, name: str, value: Any, remark: str) -> list[str]:

@@ -1,23 +1,23 @@
-"""A command's flags, or a JSON side file, as a `Sheet`."""
+"""Reads a command's flags, or a JSON file that they name, into `Settings`."""
 
 import re
 from pathlib import PurePosixPath
 
 from raymega.config.check import UNFILLED
 from raymega.config.decode import flatten
-from raymega.importers.draft import Draft
-from raymega.importers.launch import Launch
+from raymega.importers.conversion import Conversion
+from raymega.importers.launch_command import LaunchCommand
+from raymega.importers.launch_file import LaunchFile
 from raymega.importers.loose_json import parse_json
-from raymega.importers.sheet import Cell, Sheet
+from raymega.importers.settings import Setting, Settings
 from raymega.importers.shell import Word
-from raymega.importers.source import Source
 
 
-def word_cell(word: Word) -> Cell:
-    return Cell(f"{UNFILLED} {word.text}" if word.unknown else word.text, word.line, unknown=word.unknown or "")
+def word_setting(word: Word) -> Setting:
+    return Setting(f"{UNFILLED} {word.text}" if word.unknown else word.text, word.line, unknown=word.unknown or "")
 
 
-def flag_sheet(source: Source, launch: Launch, draft: Draft, switches: str) -> Sheet:
+def read_flags(launch_file: LaunchFile, launch: LaunchCommand, conversion: Conversion, switches: str) -> Settings:
     """Read flags as argparse does: the last of a name wins. Those that match `switches` take no value."""
     groups: list[tuple[str, int, list[Word]]] = []
     for word in launch.arguments:
@@ -26,41 +26,41 @@ def flag_sheet(source: Source, launch: Launch, draft: Draft, switches: str) -> S
         elif groups and _takes(groups[-1][0], groups[-1][2], word, switches):
             groups[-1][2].append(word)
         elif word.unknown:
-            draft.note("unknown", word.text, f"it may hold more flags: {word.unknown}", word.line)
+            conversion.note("unknown", word.text, f"it may hold more flags: {word.unknown}", word.line)
         else:
-            draft.note("not understood", word.text, "it belongs to no flag", word.line)
-    cells: dict[str, Cell] = {}
+            conversion.note("not understood", word.text, "it belongs to no flag", word.line)
+    by_name: dict[str, Setting] = {}
     for name, line, words in groups:
-        if name in cells:
-            draft.note("not needed", f"{name} {cells[name].value}", "a later one replaces it", cells[name].line)
+        if earlier := by_name.get(name):
+            conversion.note("not needed", f"{name} {earlier.value}", "a later one replaces it", earlier.line)
         unknown = next((word.unknown for word in words if word.unknown), None)
         joined = Word(" ".join(word.text for word in words), line, unknown)
-        cells[name] = word_cell(joined) if words else Cell(True, line)
-    return Sheet(draft, source.path, cells, joint=" ")
+        by_name[name] = word_setting(joined) if words else Setting(True, line)
+    return Settings(conversion, launch_file.path, by_name, separator=" ")
 
 
 def _takes(flag: str, values: list[Word], word: Word, switches: str) -> bool:
     return not re.fullmatch(switches, flag) and not (values and word.unknown)
 
 
-def json_sheet(source: Source, path: str, draft: Draft) -> Sheet | None:
+def read_json(launch_file: LaunchFile, path: str, conversion: Conversion) -> Settings | None:
     """Return the side file at `path`, or None if it is not found."""
-    text = source.side_text(path.removeprefix(f"{UNFILLED} "))
+    text = launch_file.side_text(path.removeprefix(f"{UNFILLED} "))
     if text is None:
         return None
     name = PurePosixPath(path).name
-    cells = {}
+    by_name = {}
     for key, value in flatten(parse_json(text, path)).items():
         at = text.find(f'"{key.rpartition(".")[2]}"', max(0, text.find(f'"{key.partition(".")[0]}"')))
-        cells[key] = Cell(value, text.count("\n", 0, at) + 1 if at >= 0 else None, name)
-    return Sheet(draft, name, cells)
+        by_name[key] = Setting(value, text.count("\n", 0, at) + 1 if at >= 0 else None, name)
+    return Settings(conversion, name, by_name)
 
 
-def side_sheet(source: Source, flags: Sheet, name: str) -> Sheet | None:
+def read_side_json(launch_file: LaunchFile, flags: Settings, name: str) -> Settings | None:
     """Open the JSON file that a flag names, and account for the flag."""
-    sheet = json_sheet(source, str(flags.cells[name].value), flags.draft) if name in flags else None
-    if sheet is not None:
-        flags.note("mapped", name, f"{sheet.file} is read")
+    settings = read_json(launch_file, str(flags.by_name[name].value), flags.conversion) if name in flags else None
+    if settings is not None:
+        flags.note("mapped", name, f"{settings.file} is read")
     elif name in flags:
         flags.note("unknown", name, "the file was not found; put it beside the script")
-    return sheet
+    return settings

@@ -1,4 +1,4 @@
-"""What would surprise a script's owner, in any dialect."""
+"""Finds what would surprise a script's owner, in any dialect."""
 
 from raymega.config.batches import samples_within
 from raymega.config.check import check, unfilled
@@ -6,8 +6,8 @@ from raymega.config.decode import encode, flatten
 from raymega.config.load import load_config
 from raymega.config.schema import Config
 from raymega.errors import ConfigError
-from raymega.importers.draft import Draft
-from raymega.importers.launch import Launch
+from raymega.importers.conversion import Conversion
+from raymega.importers.launch_command import LaunchCommand
 from raymega.importers.shell import Script
 
 _HARMLESS = {
@@ -44,7 +44,8 @@ def _length(config: Config) -> list[str]:
     if train.steps is None or (train.rampup and min(train.steps, train.rampup[2] // train.rampup[0]) > _MAX_WALK):
         return []
     length = samples_within(train, train.steps) / train.global_batch
-    warmup, found = optim.warmup_length(length), []
+    warmup = optim.warmup_length(length)
+    found = []
     if warmup >= length:
         found.append(f"The warm-up takes {warmup:,.0f} steps and the run {train.steps:,}: it never reaches its rate.")
     elif warmup >= _LONG_WARMUP * length:
@@ -63,8 +64,9 @@ def _ranks(config: Config) -> list[str]:
     needed = layout.replica_size
     if not isinstance(workers, int) or workers % needed == 0:
         return []
+    amount = f"a multiple of {needed}" if workers > needed else str(needed)
     return [
-        f"This layout needs {'a multiple of ' * (workers > needed)}{needed} ranks (tensor {layout.tensor} x pipeline "
+        f"This layout needs {amount} ranks (tensor {layout.tensor} x pipeline "
         f"{layout.pipeline}) and starts {workers}. Change the layout or cluster.workers."
     ]
 
@@ -80,13 +82,13 @@ def _refusal(config: Config) -> list[str]:
     return []
 
 
-def review_script(draft: Draft, script: Script, launch: Launch | None) -> None:
-    draft.findings += [note for note in script.notes if note not in draft.findings]
+def review_script(conversion: Conversion, script: Script, launch: LaunchCommand | None) -> None:
+    conversion.findings += [note for note in script.notes if note not in conversion.findings]
     if launch and launch.doubt:
-        draft.findings.append(f"Whether the command on line {launch.line} runs at all depends on {launch.doubt}.")
+        conversion.findings.append(f"Whether the command on line {launch.line} runs at all depends on {launch.doubt}.")
     if launch and launch.others:
         lines = ", ".join(map(str, sorted({other.line for other in launch.others})))
-        draft.findings.append(
+        conversion.findings.append(
             f"The script has {len(launch.others) + 1} training commands. Only the one on line {launch.line} is "
             f"imported; the rest are on line {lines}."
         )
@@ -97,4 +99,4 @@ def review_script(draft: Draft, script: Script, launch: Launch | None) -> None:
         and not (launch and launch.program in command.words)
     }
     if skipped:
-        draft.note("not needed", f"other commands: {', '.join(list(skipped)[:20])}", "they were not run")
+        conversion.note("not needed", f"other commands: {', '.join(list(skipped)[:20])}", "they were not run")

@@ -9,7 +9,7 @@ from raymega.errors import CheckpointError, Interrupted, LostFolder
 from raymega.job.job import Job
 from raymega.job.messages import File
 from raymega.ownership.owner import Owner
-from raymega.reporting.accounts import settle
+from raymega.reporting.accounts import account_for_time
 from raymega.reporting.history import History
 from raymega.reporting.page import render
 from raymega.reporting.status import headline
@@ -22,7 +22,7 @@ from raymega.tracking.console import ConsoleReporter
 from raymega.tracking.dllogger import DlloggerReporter
 from raymega.tracking.mlflow import MlflowReporter
 from raymega.tracking.reporter import Reporter, Status
-from raymega.tracking.status_file import RunStatus, StatusReporter, read_pulse
+from raymega.tracking.status_file import RunStatus, StatusReporter, read_status
 
 _REPORT_BYTES = 2**24  # of metrics, about 40,000 steps: reading more would slow every stop and restart
 
@@ -91,7 +91,7 @@ def _write_report(run: Run, status: Status) -> None:
     def write() -> None:
         run.owner.claim.prove()
         history = History.of(run.dir, run.job.config, run.recorder.events(), run.recorder.history())
-        run.handle(File(REPORT, render(history, settle(history)).encode(), attach=True))
+        run.handle(File(REPORT, render(history, account_for_time(history)).encode(), attach=True))
 
     if not run.job.steps:
         return
@@ -109,7 +109,7 @@ def _write_report(run: Run, status: Status) -> None:
 def _last_sign_of_life(run: Run) -> dict[str, float]:
     """Return how far a driver that died had come. In object storage, its record lags behind its pulse."""
     with contextlib.suppress(CheckpointError, OSError):
-        if (pulse := read_pulse(run.dir)) and pulse.ended is None:
+        if (pulse := read_status(run.dir)) and pulse.ended is None:
             return {"last_step": pulse.step, "last_heard": pulse.time}
     return {}
 

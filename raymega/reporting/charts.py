@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from raymega.integers import ceil_div
 from raymega.reporting.history import Column
 
-_MOST_POINTS = 500
+_MAX_POINTS = 500
 _TICKS = 4
 
 
@@ -31,8 +32,10 @@ def chart(
     zero: bool = False,
 ) -> Chart | None:
     """Return None if no value is finite. With `zero`, the axis starts there."""
-    steps, values = steps[np.isfinite(values)], values[np.isfinite(values)]
-    dots = dots[:: -(-len(dots) // _MOST_POINTS) or 1]
+    finite = np.isfinite(values)
+    steps = steps[finite]
+    values = values[finite]
+    dots = dots[:: ceil_div(len(dots), _MAX_POINTS) or 1]
     every = np.r_[values, [value for _, value in dots]]
     if not len(every):
         return None
@@ -44,21 +47,24 @@ def chart(
     def points(xs: Column, ys: Column) -> str:
         return " ".join(f"{across(x, last_step)},{y(value)}" for x, value in zip(xs, ys, strict=True))
 
-    edges = np.arange(0, len(steps), -(-len(steps) // _MOST_POINTS) or 1)
+    edges = np.arange(0, len(steps), ceil_div(len(steps), _MAX_POINTS) or 1)
     sizes = np.diff(np.r_[edges, len(steps)])
     middles, means = (np.add.reduceat(column, edges) / sizes for column in (steps, values))
-    low, high = np.minimum.reduceat(values, edges), np.maximum.reduceat(values, edges)
+    low = np.minimum.reduceat(values, edges)
+    high = np.maximum.reduceat(values, edges)
+    whole_ticks_only = zero and not np.any(values % 1)
     return Chart(
         title=title,
         line=points(middles, means),
         band=points(np.r_[middles, middles[::-1]], np.r_[high, low[::-1]]) if len(edges) < len(steps) else "",
         dots=[(across(step, last_step), y(value), f"step {step:,}: {value:.5g}") for step, value in dots],
         x_ticks=[(across(x, last_step), _label(x)) for x in _ticks(0, last_step) if x <= last_step and x.is_integer()],
-        y_ticks=[(y(level), _label(level)) for level in levels if not (zero and level % 1 and not np.any(values % 1))],
+        y_ticks=[(y(level), _label(level)) for level in levels if not (whole_ticks_only and level % 1)],
     )
 
 
 def across(step: float, last_step: int) -> float:
+    """Return a step's x coordinate."""
     return round(100 * min(1.0, step / max(1, last_step)), 2)
 
 

@@ -12,12 +12,14 @@ from raymega.data.indexed import Shard
 from raymega.data.split import token_range
 from raymega.data.tokenizer import Tokenizer
 from raymega.errors import ConfigError, UserError
-from raymega.reporting.samples import describe_sample, spell
+from raymega.integers import ceil_div
+from raymega.reporting.samples import decode_ids, describe_sample
 from raymega.tasks.task import task_of
 
 _ANY_VOCABULARY = 2**31  # so that a shard with no tokenizer still opens
 _MEASURED_DOCUMENTS = 100_000
-_EXAMPLES, _EXAMPLE_TOKENS = 3, 60
+_EXAMPLES = 3
+_EXAMPLE_TOKENS = 60
 _PERCENTILES = {"min": 0, "p10": 10, "median": 50, "p90": 90, "p99": 99, "max": 100}
 _KEYS_OF_A_RUN = ("data.paths", "data.eval_paths", "data.weights", "data.split")
 
@@ -53,14 +55,20 @@ def describe_corpus(path: str, overrides: dict[str, Any], document: int | None) 
 def _usual_task(shard: Shard, tokenizer: Tokenizer | None) -> dict[str, str]:
     if tokenizer is None or None in (tokenizer.special("cls"), tokenizer.special("mask")):
         return {"task.kind": "gpt"}
-    return {"task.kind": "bert"} | ({} if shard.num_sequences > shard.num_documents else {"task.sentence_task": "none"})
+    if shard.num_sequences > shard.num_documents:
+        return {"task.kind": "bert"}
+    return {"task.kind": "bert", "task.sentence_task": "none"}
 
 
 def _counts(shard: Shard, corpus: Corpus) -> dict[str, Any]:
-    tokenizer, scanned, unknown, highest = corpus.tokenizer, 0, 0, 0
-    unknown_id, closing = tokenizer and tokenizer.special("unk"), closing_token(shard)
+    tokenizer = corpus.tokenizer
+    unknown_id = tokenizer and tokenizer.special("unk")
+    closing = closing_token(shard)
+    scanned = unknown = highest = 0
     for ids in scan(shard, corpus.num_ids):
-        scanned, unknown, highest = scanned + len(ids), unknown + np.sum(ids == unknown_id), max(highest, ids.max())
+        scanned += len(ids)
+        unknown += int(np.sum(ids == unknown_id))
+        highest = max(highest, ids.max())
     return {
         "documents": shard.num_documents,
         "sequences": shard.num_sequences,
@@ -70,20 +78,22 @@ def _counts(shard: Shard, corpus: Corpus) -> dict[str, Any]:
         "scanned_tokens": scanned,
         "highest_id": int(highest),
         "unknown_share": float(unknown / max(1, scanned)) if tokenizer else None,
-        "closing_token": None if closing is None else spell(np.array([closing]), tokenizer),
+        "closing_token": None if closing is None else decode_ids(np.array([closing]), tokenizer),
     }
 
 
 def _lengths(shard: Shard) -> dict[str, int]:
-    measured = range(0, shard.num_documents, -(-shard.num_documents // _MEASURED_DOCUMENTS) or 1)
+    measured = range(0, shard.num_documents, ceil_div(shard.num_documents, _MEASURED_DOCUMENTS) or 1)
     lengths = [len(token_range(shard, range(number, number + 1))) for number in measured] or [0]
     return {"measured": len(measured)} | {name: int(np.percentile(lengths, q)) for name, q in _PERCENTILES.items()}
 
 
 def _document(shard: Shard, number: int, tokenizer: Tokenizer | None, limit: int | None) -> dict[str, Any]:
     offsets = token_range(shard, range(number, number + 1))
-    text = spell(shard.tokens[offsets.start : offsets.stop][:limit], tokenizer)
-    return {"document": number, "tokens": len(offsets), "text": text + " ..." * (len(offsets) > (limit or np.inf))}
+    text = decode_ids(shard.tokens[offsets.start : offsets.stop][:limit], tokenizer)
+    if limit and len(offsets) > limit:
+        text += " ..."
+    return {"document": number, "tokens": len(offsets), "text": text}
 
 
 def _samples(config: Config, tokenizer: Tokenizer | None) -> dict[str, Any]:
@@ -92,7 +102,8 @@ def _samples(config: Config, tokenizer: Tokenizer | None) -> dict[str, Any]:
         data = task_of(config).load(config)
     except UserError as error:
         return {"samples": [], "notes": [*notes, f"task.kind={config.task.kind} cannot use it: {error}"]}
-    causal, samples = config.task.network == "decoder", data.train.samples(range(_EXAMPLES))
+    causal = config.task.network == "decoder"
+    samples = data.train.samples(range(_EXAMPLES))
     return {
         "samples": [describe_sample(each, n, data.tokenizer, causal) for n, each in enumerate(samples)],
         "notes": notes,

@@ -68,10 +68,12 @@ class History:
         return [event for event in self.events if event["event"] == kind]
 
     def start_of(self, step: int) -> Record | None:
-        """Return the start of the ranks whose `step` stands. There is none for a step that a branch inherited."""
+        """Return the `start` event of the ranks that last made `step`. A step that a branch inherited has none."""
         return next((start for start in reversed(self.of_kind("start")) if start["step"] < step), None)
 
     def samples_after(self, step: int) -> int | None:
         """Return how many samples were consumed by the end of a recorded step."""
         found = self.steps["samples"][self.steps["step"] == step]
-        return int(found[0]) if len(found) else 0 if step == 0 else None
+        if len(found):
+            return int(found[0])
+        return 0 if step == 0 else None

@@ -37,7 +37,8 @@ def inspect(
 def _inspect(
     path: str, given: dict[str, Any], step: int | None, document: int | None, task: Task | None
 ) -> dict[str, Any]:
-    found, is_config = find_path(path), names_config(path)
+    found = find_path(path)
+    is_config = names_config(path)
     if (step is not None and step < 1) or (document is not None and document < 0):
         raise ConfigError("steps count from 1, and documents from 0")
     if not (is_config or run_of(found) or (found / INFO).stat() or (found / FILE).stat()):

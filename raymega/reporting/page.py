@@ -16,17 +16,18 @@ from raymega.reporting.history import History
 from raymega.run.folder import CONFIG
 from raymega.tracking.reporter import scores
 
-_MOST_EVENTS = 1000
+_MAX_EVENTS = 1000
 _UNLISTED = ("checkpoint", "data", "open")
 
 
 def render(history: History, accounts: Accounts) -> str:
     import jinja2
 
-    steps, last_step = history.steps, history.last_step
+    steps = history.steps
+    last_step = history.last_step
     saved = Store(history.dir).steps() if accounts.spikes else []
     total = sum(accounts.worker_seconds.values())
-    decimals = 4 if total < 3600 else 2 if total < 360_000 else 0
+    decimals = _hour_decimals(total)
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters |= {
         "across": lambda step: across(step, last_step),
@@ -36,6 +37,7 @@ def render(history: History, accounts: Accounts) -> str:
         "hours": lambda seconds: f"{seconds / 3600:,.{decimals}f}",
         "value": format_value,
     }
+    finite_losses = steps["loss"][np.isfinite(steps["loss"])]
     listed = [event for event in history.events if event["event"] not in _UNLISTED]
     page = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8")).render(
         version=__version__,
@@ -43,33 +45,36 @@ def render(history: History, accounts: Accounts) -> str:
         accounts=accounts,
         total=total,
         ending=history.events[-1].get("status") if history.events else None,
-        loss=next(iter(steps["loss"][np.isfinite(steps["loss"])][-1:].tolist()), None),
+        loss=float(finite_losses[-1]) if len(finite_losses) else None,
         tokens=steps["tokens"].sum(),
         scores=scores(history.evaluations[-1]) if history.evaluations else {},
         charts=_charts(history),
         spikes={step: _commands(history, step, saved) for step in accounts.spikes},
-        events=listed[-_MOST_EVENTS:],
+        events=listed[-_MAX_EVENTS:],
         num_events=len(listed),
         config=dump_config(history.config),
     )
     return page.encode(errors="backslashreplace").decode()  # a path may hold bytes that are no text
 
 
+def _hour_decimals(seconds: float) -> int:
+    if seconds < 3600:
+        return 4
+    return 2 if seconds < 100 * 3600 else 0
+
+
 def _charts(history: History) -> list[Chart]:
-    steps, last, none = history.steps, history.last_step, np.zeros(0)
+    steps = history.steps
+    last = history.last_step
+    none = np.zeros(0)
 
     def evaluated(name: str) -> list[tuple[int, float]]:
         return [(record["step"], record[name]) for record in history.evaluations if record.get(name) is not None]
 
     others = [name for record in history.evaluations[-1:] for name in scores(record) if not name.endswith("_loss")]
+    loss_title = "Loss; the dots are validation" if history.evaluations else "Loss"
     found = [
-        chart(
-            "Loss" + "; the dots are validation" * bool(history.evaluations),
-            last,
-            steps["step"],
-            steps["loss"],
-            evaluated("valid_loss"),
-        ),
+        chart(loss_title, last, steps["step"], steps["loss"], evaluated("valid_loss")),
         chart("Workers", last, steps["step"], steps["workers"], zero=True),
         chart("Tokens a second", last, steps["step"], steps["tokens"] / steps["seconds"], zero=True),
         chart("Gradient norm", last, steps["step"], steps["grad_norm"], zero=True),
@@ -81,7 +86,8 @@ def _charts(history: History) -> list[Chart]:
 
 def _commands(history: History, step: int, saved: list[int]) -> list[str]:
     """Return the commands that show a step's batch and, if a checkpoint from before it is kept, that leave it out."""
-    store, config = Store(history.dir), history.config
+    store = Store(history.dir)
+    config = history.config
     commands = [["raymega", "inspect", str(history.dir), "--step", str(step)]]
     if earlier := [each for each in saved if each < step]:
         branch = {

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from raymega.errors import UserError
-from raymega.reporting.accounts import settle
+from raymega.reporting.accounts import account_for_time
 from raymega.reporting.history import History, find_run
 from raymega.reporting.page import render
 from raymega.run.folder import REPORT, read_info
@@ -19,7 +19,7 @@ def report(run: str | os.PathLike[str], out: str | os.PathLike[str] | None = Non
     file = history.dir / REPORT if out is None else storage_path(out)
     if not file.name.lower().endswith((".html", ".htm")):
         raise UserError(f"--out {out} must be a file whose name ends in .html")
-    accounts = settle(history)
+    accounts = account_for_time(history)
     page = render(history, accounts).encode()
     try:
         file.write(page)
@@ -31,7 +31,8 @@ def report(run: str | os.PathLike[str], out: str | os.PathLike[str] | None = Non
 
 
 def _attach(history: History, page: bytes) -> str | None:
-    info, above = read_info(history.dir), history.dir.parent.parent
+    info = read_info(history.dir)
     assert info is not None
-    owner = above if history.dir.parent.name == "trials" else history.dir  # a trial is in its sweep's store
+    is_trial = history.dir.parent.name == "trials"
+    owner = history.dir.parent.parent if is_trial else history.dir  # a trial is in its sweep's store
     return attach_to_run(tracking_uri(str(owner)), history.config.run.experiment, info.identity, REPORT, page)

@@ -12,10 +12,12 @@ from raymega.display import format_duration, format_value
 from raymega.errors import CheckpointError, DamagedCheckpoint
 from raymega.reporting.history import find_run
 from raymega.storage.paths import StoragePath
-from raymega.tracking.status_file import BEAT_SECONDS, FILE, RunStatus, read_pulse
+from raymega.tracking.status_file import BEAT_SECONDS, FILE, RunStatus, read_status
 
 SILENT_SECONDS = 10 * BEAT_SECONDS
-_SLOW_STEPS, _SLOW_SECONDS = 4, 10.0  # a step is overdue once it has taken both
+# A step is overdue once it has taken both this many usual steps and this many seconds.
+_SLOW_STEPS = 4
+_SLOW_SECONDS = 10.0
 _ENDINGS = {
     "finished": "",
     "stopped": "It reached run.stop_at_step or run.stop_after_minutes. Without that, the same command continues.",
@@ -26,77 +28,84 @@ _ENDINGS = {
 def status(run: str | os.PathLike[str]) -> dict[str, Any]:
     """Return the state of a run, live or not, from a few small reads. docs/inspecting.md lists the keys."""
     run_dir = find_run(run)
-    if (pulse := read_pulse(run_dir)) is None:
+    if (run_status := read_status(run_dir)) is None:
         raise CheckpointError(f"{run_dir} has no {FILE}; if the run is starting, ask again in a moment")
     checkpoint, damaged = _last_good_checkpoint(run_dir)
     now = time.time()
-    state, reason = diagnose(pulse, now)
+    state, reason = diagnose(run_status, now)
     live = state in ("training", "stalled")
     return {
         "version": 1,
         "run": str(run_dir),
         "state": state,
         "reason": reason,
-        "step": pulse.step,
-        "steps": pulse.steps,
-        "loss": pulse.loss,
-        "evaluation": pulse.evaluation,
-        "tokens_per_second": pulse.tokens_per_second,
-        "seconds_left": _seconds_left(pulse),
-        "workers": pulse.workers if live else 0,
-        "report_age_seconds": max(0.0, now - pulse.time),
+        "step": run_status.step,
+        "steps": run_status.steps,
+        "loss": run_status.loss,
+        "evaluation": run_status.evaluation,
+        "tokens_per_second": run_status.tokens_per_second,
+        "seconds_left": _seconds_left(run_status),
+        "workers": run_status.workers if live else 0,
+        "report_age_seconds": max(0.0, now - run_status.time),
         "checkpoint": checkpoint and checkpoint | {"age_seconds": max(0.0, now - checkpoint["time"])},
-        "warnings": [*filter(None, [pulse.save_error]), *damaged, *_skips(pulse)],
+        "warnings": [*filter(None, [run_status.save_error]), *damaged, *_skips(run_status)],
     }
 
 
-def diagnose(pulse: RunStatus, now: float) -> tuple[str, str]:
+def diagnose(run_status: RunStatus, now: float) -> tuple[str, str]:
     """Return the state, and the reason that no step is being made."""
-    if pulse.ended is not None:
-        return pulse.ended, _ENDINGS.get(pulse.ended, pulse.error)
-    if now - pulse.time > SILENT_SECONDS:
+    if run_status.ended is not None:
+        return run_status.ended, _ENDINGS.get(run_status.ended, run_status.error)
+    if now - run_status.time > SILENT_SECONDS:
         return "silent", (
-            f"The driver (process {pulse.pid} on {pulse.host}) has not reported for "
-            f"{format_duration(now - pulse.time)}. It has died, or cannot write to the run folder. "
+            f"The driver (process {run_status.pid} on {run_status.host}) has not reported for "
+            f"{format_duration(now - run_status.time)}. It has died, or cannot write to the run folder. "
             "The same command continues from the last checkpoint."
         )
-    if pulse.halt:
-        return "waiting", pulse.halt
-    idle = pulse.time - pulse.step_time
-    if pulse.activity:
-        return "training", f"{pulse.activity} No step for {format_duration(idle)}."
-    if idle > max(_SLOW_SECONDS, _SLOW_STEPS * (pulse.step_seconds or 0)):
+    if run_status.halt:
+        return "waiting", run_status.halt
+    idle = run_status.time - run_status.step_time
+    if run_status.activity:
+        return "training", f"{run_status.activity} No step for {format_duration(idle)}."
+    if idle > max(_SLOW_SECONDS, _SLOW_STEPS * (run_status.step_seconds or 0)):
         return "stalled", (
-            f"No step for {format_duration(idle)}, where one takes {format_duration(pulse.step_seconds or 0)}. "
-            f"A rank may be stuck; after cluster.hang_seconds={pulse.hang_seconds:g} the ranks are restarted."
+            f"No step for {format_duration(idle)}, where one takes {format_duration(run_status.step_seconds or 0)}. "
+            f"A rank may be stuck; after cluster.hang_seconds={run_status.hang_seconds:g} the ranks are restarted."
         )
     return "training", ""
 
 
-def headline(pulse: RunStatus) -> str:
-    """Say it all in one line that stays true, or shows its age, if it is never replaced."""
-    state, reason = diagnose(pulse, pulse.time)
-    parts = [state, f"step {pulse.step:,} of {pulse.steps:,}"]
-    if pulse.tokens_per_second is not None:
-        parts += [f"loss {format_value(pulse.loss)}", f"{pulse.tokens_per_second:,.0f} tokens/s"]
-    if left := _seconds_left(pulse):
+def headline(run_status: RunStatus) -> str:
+    """Return the status as one line, which gives its time so that a stale copy is recognised."""
+    state, reason = diagnose(run_status, run_status.time)
+    parts = [state, f"step {run_status.step:,} of {run_status.steps:,}"]
+    if run_status.tokens_per_second is not None:
+        parts += [f"loss {format_value(run_status.loss)}", f"{run_status.tokens_per_second:,.0f} tokens/s"]
+    if left := _seconds_left(run_status):
         parts.append(f"{format_duration(left)} left")
-    if pulse.checkpoint_time is not None:
-        parts.append(f"saved {format_duration(pulse.time - pulse.checkpoint_time)} ago")
-    return f"At {datetime.fromtimestamp(pulse.time, UTC):%d %b %H:%M} UTC: {', '.join(parts)}. {reason}".strip()
+    if run_status.checkpoint_time is not None:
+        parts.append(f"saved {format_duration(run_status.time - run_status.checkpoint_time)} ago")
+    return f"At {datetime.fromtimestamp(run_status.time, UTC):%d %b %H:%M} UTC: {', '.join(parts)}. {reason}".strip()
 
 
-def _seconds_left(pulse: RunStatus) -> float | None:
-    return None if pulse.step_seconds is None else max(0, pulse.steps - pulse.step) * pulse.step_seconds
+def _seconds_left(run_status: RunStatus) -> float | None:
+    return (
+        None
+        if run_status.step_seconds is None
+        else max(0, run_status.steps - run_status.step) * run_status.step_seconds
+    )
 
 
-def _skips(pulse: RunStatus) -> list[str]:
-    return [f"The last {pulse.skipped} steps were skipped, so nothing was learned from them."] * (pulse.skipped > 1)
+def _skips(run_status: RunStatus) -> list[str]:
+    if run_status.skipped <= 1:
+        return []
+    return [f"The last {run_status.skipped} steps were skipped, so nothing was learned from them."]
 
 
 def _last_good_checkpoint(run_dir: StoragePath) -> tuple[dict[str, Any] | None, list[str]]:
-    """Checks the manifest and the files' sizes. `raymega inspect` reads every byte."""
-    store, damaged = Store(run_dir), list[str]()
+    """Check only the manifest and the files' sizes. `raymega inspect` reads every byte."""
+    store = Store(run_dir)
+    damaged: list[str] = []
     for step in reversed(store.steps()):
         with contextlib.suppress(FileNotFoundError):  # pruned just now
             try:

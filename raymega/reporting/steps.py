@@ -27,27 +27,28 @@ def step_of_run(run_dir: StoragePath, step: int, overrides: dict[str, Any], task
     if others := sorted(overrides.keys() - set(PLACES)):
         raise ConfigError(f"{others[0]} is fixed by the run; only where its data lies can be given, as data.paths=...")
     history = History.read(run_dir)
-    start, trunk = history.start_of(step), history.config.run.branch_from
-    if start is None and trunk is not None:
-        return step_of_run(_trunk(trunk, step), step, overrides, task)
+    start = history.start_of(step)
+    branch_from = history.config.run.branch_from
+    if start is None and branch_from is not None:
+        return step_of_run(_parent_run(branch_from, step), step, overrides, task)
     blend = {} if start is None else {"data.weights": start["weights"]}
     job = plan_job(load_config(history.config, overrides | blend), task)
     if start is not None:
         _check_data(job, start)
     known = min(step - 1, history.last_step)
-    first, stop = history.samples_after(known), history.samples_after(step)
+    first = history.samples_after(known)
+    stop = history.samples_after(step)
     if first is None:
         raise CheckpointError(f"{run_dir} has no record of step {known}, so the batch after it cannot be placed")
     positions = _positions(job, step, known, first) if stop is None else range(first, stop)
     recorded: dict[str, Any] = {"run": str(run_dir)}
     for loss in history.steps["loss"][history.steps["step"] == step].tolist():
         recorded["loss"] = finite(loss)
-    return _describe(
-        job, step, Progress(blend_origin=tuple(start["blend_origin"] if start else ())), positions, recorded
-    )
+    progress = Progress(blend_origin=tuple(start["blend_origin"] if start else ()))
+    return _describe(job, step, progress, positions, recorded)
 
 
-def _trunk(checkpoint: str, step: int) -> StoragePath:
+def _parent_run(checkpoint: str, step: int) -> StoragePath:
     try:
         return find_run(checkpoint)
     except CheckpointError:
@@ -75,6 +76,7 @@ def _positions(job: Job, step: int, known_step: int, known_samples: int) -> rang
 
 
 def _describe(job: Job, step: int, progress: Progress, positions: range, recorded: dict[str, Any]) -> dict[str, Any]:
-    samples, tokenizer = job.training_data(progress).samples(positions), job.data.tokenizer
+    samples = job.training_data(progress).samples(positions)
+    tokenizer = job.data.tokenizer
     shown = [describe_sample(each, n, tokenizer, job.arch.causal) for each, n in zip(samples, positions, strict=True)]
     return {"kind": "step", "step": step, **recorded, "samples": shown}

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from raymega.sweeps.rungs import passes
-from raymega.sweeps.trials import Trial, TrialStore
+from raymega.sweeps.trials import Trial, TrialStatus, TrialStore
 from raymega.tracking.reporter import Record, Status, scores
 
 _BAD_STEPS = 5  # in a row
@@ -12,32 +12,37 @@ _BLOW_UP = 3.0  # times the first loss
 
 
 class EarlyStopper:
-    """A `Reporter`. It keeps `trial` current in the ledger, and calls `stop` once its status is settled."""
+    """A `Reporter`. It keeps `trial` current in the store, and calls `stop` once its status is decided."""
 
-    steers_the_run = True  # so its failure is the trial's, where a mirror's is only a warning
+    steers_the_run = True  # so its failure fails the trial, where another reporter's is only a warning
 
     def __init__(
-        self, trial: Trial, ledger: TrialStore, rungs: dict[int, int], reduction: int, stop: Callable[[], None]
-    ):
-        self.trial, self.ledger, self.rungs, self.reduction, self.stop = trial, ledger, rungs, reduction, stop
+        self, trial: Trial, store: TrialStore, rungs: dict[int, int], reduction: int, stop: Callable[[], None]
+    ) -> None:
+        self.trial = trial
+        self.store = store
+        self.rungs = rungs  # each rung's samples, by the step at which this trial reaches it
+        self.reduction = reduction
+        self.stop = stop
         self._bad_steps = 0
 
     def metrics(self, record: Record) -> None:
         if "loss" in record:
-            self.trial.steps, self.trial.samples = record["step"], record["samples"]
+            self.trial.steps = record["step"]
+            self.trial.samples = record["samples"]
         if self.trial.status != "pending":
             return
         if "loss" in record:
             self._step(record)
-        elif self.ledger.metric not in record:
+        elif self.store.metric not in record:
             known = ", ".join(scores(record))
-            self._end("invalid", f"sweep.metric={self.ledger.metric} is none of {known}")
-        elif (score := record[self.ledger.metric]) is None:
-            self._end("diverged", f"{self.ledger.metric} is not finite at step {record['step']}")
+            self._end("invalid", f"sweep.metric={self.store.metric} is none of {known}")
+        elif record[self.store.metric] is None:
+            self._end("diverged", f"{self.store.metric} is not finite at step {record['step']}")
         elif (record["valid_loss"] or 0) > _BLOW_UP * (self.trial.first_loss or math.inf):
             self._end("diverged", f"the validation loss had blown up by step {record['step']}")
         else:
-            self._evaluation(record["step"], score)
+            self._evaluation(record["step"], record[self.store.metric])
 
     def event(self, record: Record) -> None:
         pass
@@ -58,16 +63,18 @@ class EarlyStopper:
     def _evaluation(self, step: int, score: float) -> None:
         self.trial.score = score
         if step in self.rungs:
-            rung, sign = str(self.rungs[step]), self.ledger.sign
+            rung = str(self.rungs[step])
+            sign = self.store.sign
             self.trial.rungs[rung] = score
-            peers = [t for t in self.ledger.trials() if t.number != self.trial.number and t.status != "diverged"]
+            peers = [t for t in self.store.trials() if t.number != self.trial.number and t.status != "diverged"]
             others = [peer.rungs[rung] for peer in peers if rung in peer.rungs]
             if not passes(sign * score, [sign * other for other in others], self.reduction):
                 self._end("stopped", f"it trailed at {rung} samples")
                 return
-        self.ledger.save(self.trial)
+        self.store.save(self.trial)
 
-    def _end(self, status: str, note: str) -> None:
-        self.trial.status, self.trial.note = status, note  # type: ignore[assignment]
-        self.ledger.save(self.trial)
+    def _end(self, status: TrialStatus, note: str) -> None:
+        self.trial.status = status
+        self.trial.note = note
+        self.store.save(self.trial)
         self.stop()

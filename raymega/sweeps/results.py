@@ -39,7 +39,8 @@ def rows(trials: Sequence[Trial], axes: Sequence[Axis], metric: str) -> list[lis
 
 
 def as_csv(table: list[list[Any]]) -> bytes:
-    csv.writer(text := io.StringIO()).writerows(map(spreadsheet_cell, row) for row in table)
+    text = io.StringIO()
+    csv.writer(text).writerows(map(spreadsheet_cell, row) for row in table)
     return text.getvalue().encode()
 
 
@@ -69,6 +70,7 @@ def plot(trials: Sequence[Trial], axes: Sequence[Axis], metric: str) -> bytes:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
+    image = io.BytesIO()
     with rc_context({"text.parse_math": False}):
         figure = Figure(figsize=(1 + 3.6 * len(axes), 3.8), layout="constrained")
         panels = figure.subplots(1, len(axes), sharey=True, squeeze=False)[0]
@@ -76,7 +78,7 @@ def plot(trials: Sequence[Trial], axes: Sequence[Axis], metric: str) -> bytes:
             _draw(panel, axis, trials)
         panels[0].set_ylabel(f"{printable(metric)} at the last evaluation")
         figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
-        figure.savefig(image := io.BytesIO(), format="png", dpi=120)
+        figure.savefig(image, format="png", dpi=120)
     return image.getvalue()
 
 

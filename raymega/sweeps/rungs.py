@@ -1,4 +1,4 @@
-"""Fair early stopping: where trials are compared, and who goes on."""
+"""ASHA early stopping: the sample counts at which trials are compared, and which trials go on."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 from raymega.config.load import load_config
 from raymega.config.schema import Config
 from raymega.errors import ConfigError
-from raymega.sweeps.space import Space
+from raymega.sweeps.space import SearchSpace
 
 _MAX_RUNGS = 3  # earlier than that, a loss says little about the end
 
@@ -21,7 +21,7 @@ class AshaRungs:
     rungs: tuple[int, ...]  # in samples
 
     @classmethod
-    def of(cls, config: Config, steps: int, space: Space) -> "AshaRungs":
+    def of(cls, config: Config, steps: int, space: SearchSpace) -> "AshaRungs":
         axes = {axis.key: axis for axis in space.axes}
         if config.train.rampup and "train.global_batch" in axes and not config.train.samples:
             raise ConfigError(
@@ -35,8 +35,10 @@ class AshaRungs:
             return [value for value in given if type(value) in (int, float) and value >= 0] or [default]
 
         batches = [max(1, round(batch)) for batch in values("train.global_batch", config.train.global_batch)]
-        samples, unit = steps * config.train.global_batch, math.lcm(*batches)
-        unit = unit if 8 * unit <= samples else 1  # else trials meet to within a batch
+        samples = steps * config.train.global_batch
+        unit = math.lcm(*batches)
+        if 8 * unit > samples:
+            unit = 1  # trials then meet only to within a batch
         budget = samples // unit * unit
         # Before every warm-up has ended, a comparison would merely pick the short ones.
         warm = max(values("optim.warmup_steps", config.optim.warmup_steps)) * max(batches)

@@ -12,7 +12,8 @@ from raymega.config.schema import Config, SweepConfig
 from raymega.errors import ConfigError
 from raymega.keys import derive
 
-DEFAULT_TRIALS, MAX_TRIALS = 8, 10_000
+DEFAULT_TRIALS = 8
+MAX_TRIALS = 10_000
 _FORMS = "{grid: [...]}, {choice: [...]}, {uniform: [low, high]} or {loguniform: [low, high]}"
 _EDGE = 0.1  # the share of a range, at either end, that counts as its edge
 
@@ -48,11 +49,16 @@ class Axis:
         """Return "lower" or "upper" if `value` lies at that end, and the range could be widened there."""
         if not self.numeric or len(set(self.values)) < 2:
             return None
-        low, high = (min(self.values), max(self.values)) if self.listed else (self.at(_EDGE), self.at(1 - _EDGE))
-        return "lower" if value <= low and min(self.values) > 0 else "upper" if value >= high else None
+        if self.listed:
+            low, high = min(self.values), max(self.values)
+        else:
+            low, high = self.at(_EDGE), self.at(1 - _EDGE)
+        if value <= low and min(self.values) > 0:
+            return "lower"
+        return "upper" if value >= high else None
 
 
-class Space:
+class SearchSpace:
     def __init__(self, config: Config) -> None:
         self.sweep = sweep = config.sweep
         if not sweep.space:
@@ -60,7 +66,8 @@ class Space:
         self.axes = [_axis(config, key, form) for key, form in sweep.space.items()]
         self.grids = [axis for axis in self.axes if axis.kind == "grid"]
         self.drawn = [axis for axis in self.axes if axis.kind != "grid"]
-        if (size := math.prod(len(axis.values) for axis in self.grids)) > MAX_TRIALS:
+        size = math.prod(len(axis.values) for axis in self.grids)
+        if size > MAX_TRIALS:
             raise ConfigError(f"sweep.space has a grid of {size:,} points; the limit is {MAX_TRIALS:,}")
         self._points = list(itertools.product(*(axis.values for axis in self.grids)))
         if not self.drawn and sweep.search != "random":
@@ -114,12 +121,12 @@ def _ask_optuna(
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     sampler = optuna.samplers.TPESampler(seed=seed % 2**32, n_startup_trials=min(10, max(3, num_trials // 3)))
     study = optuna.create_study(sampler=sampler)
-    ranges: dict[str, BaseDistribution] = {
-        axis.key: CategoricalDistribution(range(len(axis.values)))
-        if axis.listed
-        else FloatDistribution(axis.values[0], axis.values[1], log=axis.kind == "loguniform")
-        for axis in axes
-    }
+    ranges: dict[str, BaseDistribution] = {}
+    for axis in axes:
+        if axis.listed:
+            ranges[axis.key] = CategoricalDistribution(range(len(axis.values)))
+        else:
+            ranges[axis.key] = FloatDistribution(axis.values[0], axis.values[1], log=axis.kind == "loguniform")
     for values, score in history:
         params = {axis.key: axis.values.index(values[axis.key]) if axis.listed else values[axis.key] for axis in axes}
         study.add_trial(optuna.trial.create_trial(params=params, distributions=ranges, value=score))

@@ -25,7 +25,7 @@ from raymega.storage.paths import StoragePath, storage_path
 from raymega.sweeps import results
 from raymega.sweeps.results import SweepResult
 from raymega.sweeps.rungs import AshaRungs
-from raymega.sweeps.space import Space
+from raymega.sweeps.space import SearchSpace
 from raymega.sweeps.trials import Trial, TrialStore
 from raymega.tasks.task import Task
 from raymega.tracking.mlflow import MlflowReporter, tracking_uri
@@ -36,32 +36,37 @@ def sweep(config: ConfigSource, overrides: Overrides = (), *, task: Task | None 
     """Run the trials of `config.sweep` in `run.dir`, or continue them, and write `best.yaml` there."""
     loaded = load_config(config, overrides)
     refuse_vanishing(str(run_folder(loaded)), "run.dir")
-    space, job = Space(loaded), plan_job(loaded, task)
+    space = SearchSpace(loaded)
+    job = plan_job(loaded, task)
     if job.data.valid is None:
         raise ConfigError("a sweep ranks by validation; raise the second share of data.split, or set data.eval_paths")
-    metric, terms = loaded.sweep.metric, job.data.valid.samples([0])[0].counts
+    metric = loaded.sweep.metric
+    terms = job.data.valid.samples([0])[0].counts
     losses = ["valid_loss", *(f"valid_{loss_name(term)}" for term in terms)]
-    if loaded.task.kind != "custom" and metric not in losses + ["exact_match", "f1"] * (loaded.task.kind == "squad"):
+    reported = [*losses, "exact_match", "f1"] if loaded.task.kind == "squad" else losses
+    if loaded.task.kind != "custom" and metric not in reported:
         raise ConfigError(f"sweep.metric={metric} is not something that this task reports; use {' or '.join(losses)}")
     if loaded.run.stop_at_step or loaded.run.stop_after_minutes:
         raise ConfigError("run.stop_at_step and run.stop_after_minutes would leave trials unfinished; remove them")
     # Sizes that follow from a swept key must follow it in each trial, so the model stays as it was written.
     config = replace(job.config, model=replace(loaded.model, init_from=job.config.model.init_from))
-    ladder = AshaRungs.of(config, job.steps, space)
+    asha = AshaRungs.of(config, job.steps, space)
     with contextlib.ExitStack() as stack:
         owner = Owner(storage_path(config.run.dir))
         stack.callback(owner.release)
-        driver = _Driver(config, task, job, space, ladder, owner.folder)
+        driver = _SweepDriver(config, task, job, space, asha, owner.folder)
         return driver.run(stack.enter_context(stop_on_signals()))
 
 
-class _Driver:
+class _SweepDriver:
     def __init__(
-        self, config: Config, task: Task | None, job: Job, space: Space, ladder: AshaRungs, folder: StoragePath
+        self, config: Config, task: Task | None, job: Job, space: SearchSpace, asha: AshaRungs, folder: StoragePath
     ) -> None:
         self.task = task
-        self.config, self.space, self.ladder = config, space, ladder
-        self.ledger = TrialStore(folder, config.sweep.metric)
+        self.config = config
+        self.space = space
+        self.asha = asha
+        self.store = TrialStore(folder, config.sweep.metric)
         search = {f"sweep.{key}": value for key, value in encode(config.sweep).items()}
         self.definition = recipe(job.config, job.data.fingerprint) | search
         del self.definition["sweep.trials"], self.definition["sweep.concurrency"]  # these may change on a resume
@@ -70,32 +75,33 @@ class _Driver:
         self._records: list[Record] = []
 
     def run(self, stop: StopRequest) -> SweepResult:
-        mirror = self._mirror(self.ledger.open(self.definition))
+        reporter = self._mlflow_reporter(self.store.open(self.definition))
         status: Status = "failed"
         try:
-            done = sum(trial.status not in ("pending", "failed") for trial in self.ledger.trials())
+            done = sum(trial.status not in ("pending", "failed") for trial in self.store.trials())
             if done < self.space.num_trials:
                 self._run_trials(done, stop)
             if stop.requested:
                 status = "interrupted"
                 raise Interrupted("interrupted; the same command continues the sweep", stop.signal)
-            result, status = self._conclude(mirror), "finished"
+            result = self._write_results(reporter)
+            status = "finished"
             return result
         finally:
-            if mirror is not None:
-                mirror.close(status)
+            if reporter is not None:
+                reporter.close(status)
 
-    def _mirror(self, identity: str) -> MlflowReporter | None:
+    def _mlflow_reporter(self, identity: str) -> MlflowReporter | None:
         if not self.config.run.mlflow:
             return None
-        self.parent = Parent(tracking_uri(str(self.ledger.dir)), identity)
+        self.parent = Parent(tracking_uri(str(self.store.dir)), identity)
         return MlflowReporter(
             uri=self.parent.uri,
             experiment=self.config.run.experiment,
-            name=self.ledger.dir.name,
+            name=self.store.dir.name,
             identity=identity,
             params={key: value for key, value in self.definition.items() if key not in self.config.sweep.space},
-            tags={"raymega.version": __version__, "raymega.run_dir": str(self.ledger.dir)},
+            tags={"raymega.version": __version__, "raymega.run_dir": str(self.store.dir)},
             history=lambda after: list(self._records),
             warn=say,
         )
@@ -103,31 +109,26 @@ class _Driver:
     def _run_trials(self, done: int, stop: StopRequest) -> None:
         from raymega.launch.ray.session import ray_session
 
-        largest = max(self._extremes(), key=most_cpus)
+        largest = max(self._layout_variants(), key=most_cpus)
         with ray_session(min_cpus=most_cpus(largest)) as session:
             from raymega.launch.driver.capacity import Capacity
-            from raymega.sweeps.tune import Sweep, run_trials
+            from raymega.sweeps.tune import TrialContext, run_trials
 
             capacity = Capacity(largest, session.embedded)
             concurrency = max(1, capacity.most_workers // capacity.sizing.maximum)
             concurrency = min(concurrency, self.config.sweep.concurrency or concurrency, self.space.num_trials - done)
             if concurrency > 1 and not capacity.gpu and self.config.cluster.threads_per_worker == "auto":
                 self.config = load_config(self.config, {"cluster.threads_per_worker": 1})  # trials share the cores
-            rungs = ", ".join(f"{rung:,}" for rung in self.ladder.rungs)
+            rungs = ", ".join(f"{rung:,}" for rung in self.asha.rungs)
             say(
                 f"{self.space.num_trials} trials ({done} done before), {concurrency} at a time"
-                + (f", of {self.ladder.budget:,} samples each. " if self.ladder.budget else ". ")
+                + (f", of {self.asha.budget:,} samples each. " if self.asha.budget else ". ")
                 + (f"They are compared at {rungs} samples." if rungs else "None will be stopped early.")
             )
-            run_trials(
-                Sweep(self.config, self.task, self.ledger, self.ladder, self.parent),
-                self._next,
-                self._ended,
-                concurrency,
-                stop,
-            )
+            context = TrialContext(self.config, self.task, self.store, self.asha, self.parent)
+            run_trials(context, self._next_trial, self._on_trial_end, concurrency, stop)
 
-    def _extremes(self) -> list[Config]:
+    def _layout_variants(self) -> list[Config]:
         """Return the config with each listed value of a layout or cluster key: any of them must fit."""
         configs = [self.config]
         for axis in self.space.axes:
@@ -136,31 +137,38 @@ class _Driver:
                     configs.append(load_config(self.config, {axis.key: value}))
         return configs
 
-    def _next(self) -> Trial | None:
+    def _next_trial(self) -> Trial | None:
         """Unfinished trials come first. One that failed, for no fault of its values, gets a new try at each resume."""
-        trials = {trial.number: trial for trial in self.ledger.trials()}
+        trials = {trial.number: trial for trial in self.store.trials()}
         for number in range(self.space.num_trials):
             if number not in trials:
-                ranked = [trial for trial in self.ledger.ranked() if trial.status not in ("pending", "failed")]
+                ranked = [trial for trial in self.store.ranked() if trial.status not in ("pending", "failed")]
                 history = [(trial.values, float(rank)) for rank, trial in enumerate(ranked)]
                 trials[number] = Trial(number, self.space.suggest(number, history))
             if number not in self._begun and trials[number].status in ("pending", "failed"):
                 self._begun.add(number)
-                self.ledger.save(trial := replace(trials[number], status="pending", note=""))
+                trial = replace(trials[number], status="pending", note="")
+                self.store.save(trial)
                 say(f"{trial.name} starts: {' '.join(f'{k}={results.show(v)}' for k, v in trial.values.items())}")
                 return trial
         return None
 
-    def _ended(self, number: int, crash: str | None) -> None:
-        trial = self.ledger.trial(number)
+    def _on_trial_end(self, number: int, crash: str | None) -> None:
+        trial = self.store.trial(number)
         if crash is not None and trial.status == "pending":
-            self.ledger.save(trial := replace(trial, status="failed", note=crash))
-        score = "" if trial.score is None else f", {self.ledger.metric} {trial.score:.4f}"
-        say(f"{trial.name} {trial.status} at step {trial.steps}{score}{f': {trial.note}' if trial.note else ''}")
+            trial = replace(trial, status="failed", note=crash)
+            self.store.save(trial)
+        score = "" if trial.score is None else f", {self.store.metric} {trial.score:.4f}"
+        note = f": {trial.note}" if trial.note else ""
+        say(f"{trial.name} {trial.status} at step {trial.steps}{score}{note}")
 
-    def _conclude(self, mirror: MlflowReporter | None) -> SweepResult:
-        trials, axes, metric, folder = self.ledger.ranked(), self.space.axes, self.ledger.metric, self.ledger.dir
-        table, best = results.rows(trials, axes, metric), trials[0]
+    def _write_results(self, reporter: MlflowReporter | None) -> SweepResult:
+        trials = self.store.ranked()
+        best = trials[0]
+        axes = self.space.axes
+        metric = self.store.metric
+        folder = self.store.dir
+        table = results.rows(trials, axes, metric)
         say(f"\n{results.as_text(table)}\n")
         if best.status != "finished":
             mistake = all(trial.status in ("invalid", "diverged") for trial in trials)
@@ -176,18 +184,17 @@ class _Driver:
         self._records.append(record)
         for name, data in files.items():
             (folder / name).write(data)
-            if mirror is not None:
-                mirror.attach_file(name, data)
-        if mirror is not None:
-            mirror.metrics(record)
+            if reporter is not None:
+                reporter.attach_file(name, data)
+        if reporter is not None:
+            reporter.metrics(record)
         say("\n".join([*result.warnings, f"Early stopping saved {result.saved_share:.0%} of the steps."]))
         command = "raymega train" if self.task is None else "python YOUR_SCRIPT.py"
         say(f"The plot is {folder / 'sweep.png'}. Train the best with:\n  {command} {shlex.quote(result.best_config)}")
         return result
 
     def _best_yaml(self, best: Trial) -> bytes:
-        """The trial's own config, in a new run folder."""
-        config = load_config(str(self.ledger.run_dir(best) / CONFIG), {"run.dir": str(self.ledger.dir / "best")})
-        return (
-            f"# The best of the sweep: {best.name}, {self.ledger.metric} {best.score}\n{dump_config(config)}".encode()
-        )
+        """Return the trial's own config, with a new run folder."""
+        config = load_config(str(self.store.run_dir(best) / CONFIG), {"run.dir": str(self.store.dir / "best")})
+        header = f"# The best of the sweep: {best.name}, {self.store.metric} {best.score}"
+        return f"{header}\n{dump_config(config)}".encode()

@@ -17,12 +17,14 @@ VERSION = 1
 SWEEP = "sweep.json"
 _REMEDY = "delete it to have that part of the sweep run again"
 
+TrialStatus = Literal["pending", "finished", "stopped", "diverged", "invalid", "failed"]
+
 
 @dataclass
 class Trial:
     number: int
     values: dict[str, Any]
-    status: Literal["pending", "finished", "stopped", "diverged", "invalid", "failed"] = "pending"
+    status: TrialStatus = "pending"
     score: float | None = None  # at its last evaluation
     rungs: dict[str, float] = field(default_factory=dict)  # by samples seen
     first_loss: float | None = None  # kept, since a resumed trial starts lower

@@ -1,7 +1,7 @@
 """Running a sweep's trials with Ray Tune. Each trial's function is the driver of a whole distributed run.
 
 Tune places the trials and bounds how many run. Its own schedulers kill a trial, which leaks its workers, and forget
-their rungs on a restore, which is a pickle; so a trial stops itself, and the ledger is the only state.
+their rungs on a restore, which is a pickle; so a trial stops itself, and the `TrialStore` is the only state.
 """
 
 import signal
@@ -38,85 +38,91 @@ _SETTINGS = {
 
 
 @dataclass(frozen=True)
-class Sweep:
+class TrialContext:
+    """What the driver of every trial is sent."""
+
     config: Config
     task: Task | None
-    ledger: TrialStore
-    ladder: AshaRungs
+    store: TrialStore
+    asha: AshaRungs
     parent: Parent | None
 
     def trial_config(self, trial: Trial) -> Config:
-        return self.ladder.trial_config(self.config, trial.values, str(self.ledger.run_dir(trial)))
+        return self.asha.trial_config(self.config, trial.values, str(self.store.run_dir(trial)))
 
 
 def run_trials(
-    sweep: Sweep,
+    context: TrialContext,
     next_trial: Callable[[], Trial | None],
     on_end: Callable[[int, str | None], None],
     concurrency: int,
     stop: StopRequest,
 ) -> None:
     """Run trials until `next_trial` has none. `on_end` gets each one's number, and what crashed it, if anything."""
-    pack(sweep.task)  # Tune is about to, with a worse message
+    pack(context.task)  # Tune is about to, with a worse message
     # A trial's driver takes no CPU, or a few of them would leave none for any worker. It stays on this node, which
-    # keeps it off spot machines and lets it see the flag.
+    # keeps it off spot machines and lets it see the stop file.
     here = next(node for node in ray.nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id())
-    anchor = (
-        "node:__internal_head__"
-        if "node:__internal_head__" in here["Resources"]
-        else f"node:{here['NodeManagerAddress']}"
-    )
+    node_resource = "node:__internal_head__"
+    if node_resource not in here["Resources"]:
+        node_resource = f"node:{here['NodeManagerAddress']}"
     with tempfile.TemporaryDirectory(prefix="raymega-") as scratch, ray_environment(_SETTINGS):
-        flag = Path(scratch, "stop")
+        stop_file = Path(scratch, "stop")
 
         def trainable(config: dict[str, Any]) -> dict[str, Any]:
-            trial = _run_trial(sweep, sweep.ledger.trial(config["number"]), flag)
+            trial = _run_trial(context, context.store.trial(config["number"]), stop_file)
             return {"status": trial.status, "score": trial.score, "samples": trial.samples}
 
         tune.Tuner(
-            tune.with_resources(trainable, tune.PlacementGroupFactory([{"CPU": 0, anchor: 0.001}])),
+            tune.with_resources(trainable, tune.PlacementGroupFactory([{"CPU": 0, node_resource: 0.001}])),
             tune_config=tune.TuneConfig(
-                search_alg=_Queue(lambda: None if stop.requested else next_trial()),
+                search_alg=_TrialSearcher(lambda: None if stop.requested else next_trial()),
                 num_samples=-1,
                 max_concurrent_trials=concurrency,
                 reuse_actors=True,
             ),
             run_config=tune.RunConfig(
-                name="sweep", storage_path=scratch, verbose=0, callbacks=[_Watch(on_end, stop, flag)]
+                name="sweep", storage_path=scratch, verbose=0, callbacks=[_TrialCallback(on_end, stop, stop_file)]
             ),
         ).fit()
 
 
-def _run_trial(sweep: Sweep, trial: Trial, flag: Path) -> Trial:
-    stop, over = StopRequest(), threading.Event()
+def _run_trial(context: TrialContext, trial: Trial, stop_file: Path) -> Trial:
+    stop = StopRequest()
+    over = threading.Event()
 
-    def watch_flag() -> None:
+    def watch_stop_file() -> None:
         while not over.wait(0.25):
-            if flag.exists():
+            if stop_file.exists():
                 stop.ask(signal.SIGTERM)
 
-    threading.Thread(target=watch_flag, daemon=True).start()
+    threading.Thread(target=watch_stop_file, daemon=True).start()
     try:
-        job = plan_job(sweep.trial_config(trial), sweep.task)
-        trial.planned_steps, rungs = job.steps, sweep.ladder.rung_steps(job.config.train.global_batch)
-        referee = EarlyStopper(
-            trial, sweep.ledger, rungs, sweep.config.sweep.reduction, lambda: stop.ask(signal.SIGTERM)
+        job = plan_job(context.trial_config(trial), context.task)
+        trial.planned_steps = job.steps
+        rungs = context.asha.rung_steps(job.config.train.global_batch)
+        stopper = EarlyStopper(
+            trial, context.store, rungs, context.config.sweep.reduction, lambda: stop.ask(signal.SIGTERM)
         )
-        summary = train_on_ray(job, stop, [referee], quiet=True, parent=sweep.parent)
+        summary = train_on_ray(job, stop, [stopper], quiet=True, parent=context.parent)
         if trial.status == "pending":
-            trial.status, trial.steps, trial.score = "finished", summary.step, summary.metrics.get(sweep.ledger.metric)
+            trial.status = "finished"
+            trial.steps = summary.step
+            trial.score = summary.metrics.get(context.store.metric)
     except Interrupted:
-        pass  # by its referee, who has set the status; or with the sweep, and then it is still pending
+        pass  # by its early stopper, which has set the status; or with the sweep, and then it is still pending
     except RaymegaError as error:
         if trial.status == "pending":
             trial.note = str(error)
             if isinstance(error, Diverged):
                 trial.status = "diverged"
+            elif isinstance(error, UserError):
+                trial.status = "invalid"
             else:
-                trial.status = "invalid" if isinstance(error, UserError) else "failed"
+                trial.status = "failed"
     finally:
         over.set()
-    sweep.ledger.save(trial)
+    context.store.save(trial)
     return trial
 
 
@@ -127,7 +133,7 @@ class _Unsaved:
         return tuple, ()
 
 
-class _Queue(_Unsaved, Searcher):
+class _TrialSearcher(_Unsaved, Searcher):
     def __init__(self, next_trial: Callable[[], Trial | None]) -> None:
         super().__init__()
         self._next_trial = next_trial
@@ -143,13 +149,15 @@ class _Queue(_Unsaved, Searcher):
         pass
 
 
-class _Watch(_Unsaved, tune.Callback):
-    def __init__(self, on_end: Callable[[int, str | None], None], stop: StopRequest, flag: Path) -> None:
-        self._on_end, self._stop, self._flag = on_end, stop, flag
+class _TrialCallback(_Unsaved, tune.Callback):
+    def __init__(self, on_end: Callable[[int, str | None], None], stop: StopRequest, stop_file: Path) -> None:
+        self._on_end = on_end
+        self._stop = stop
+        self._stop_file = stop_file
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         if self._stop.requested:
-            self._flag.touch()
+            self._stop_file.touch()
 
     def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         self._on_end(trial.config["number"], None)

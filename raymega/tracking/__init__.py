@@ -1,1 +1,1 @@
-"""The record of a run, and its mirrors."""
+"""A run's metrics and events: the files that record them, and the reporters that show or copy them."""

@@ -13,10 +13,10 @@ from raymega.tracking.reporter import Record
 BATCH_VALUES = 1000  # MLflow's limit for a request
 MAX_QUEUED_RECORDS = 20_000
 
-History = Callable[[int | None], Iterable[Record]]  # the lines after a step, or all of them
+MetricsReader = Callable[[int | None], Iterable[Record]]  # the lines after a step, or all of them
 
 
-class Value(NamedTuple):
+class MetricValue(NamedTuple):
     key: str
     value: float
     timestamp_ms: int
@@ -29,14 +29,14 @@ class Backlog:
     A store cannot replace a value, so each key has a mark, its highest step so far, and only later steps pass.
     """
 
-    def __init__(self, history: History) -> None:
+    def __init__(self, history: MetricsReader) -> None:
         self._history = history
         self._lock = threading.Lock()
         self._queue: deque[Record] = deque()
         self._behind = True  # the history may hold lines that the queue does not
         self._marks: dict[str, int] = {}
-        self._source: Iterator[Value] = iter(())
-        self._batch: list[Value] = []
+        self._source: Iterator[MetricValue] = iter(())
+        self._batch: list[MetricValue] = []
 
     def add(self, record: Record) -> None:
         """Queue a line that is in the history already."""
@@ -53,11 +53,13 @@ class Backlog:
 
     def restart(self, marks: Mapping[str, int]) -> None:
         """Begin anew, for a store that holds each key up to its step in `marks`."""
-        self._marks, self._source, self._batch = dict(marks), iter(()), []
+        self._marks = dict(marks)
+        self._source = iter(())
+        self._batch = []
         with self._lock:
             self._behind = True
 
-    def batch(self) -> list[Value]:
+    def batch(self) -> list[MetricValue]:
         """Return the next values to send, and the very same ones until `sent` is called.
 
         A request that seemed to fail may have been applied; MLflow drops a repeat only if it is identical.
@@ -77,7 +79,7 @@ class Backlog:
         self._marks.update((value.key, value.step) for value in self._batch)
         self._batch = []
 
-    def _unsent(self, marks: dict[str, int]) -> Iterator[Value]:
+    def _unsent(self, marks: dict[str, int]) -> Iterator[MetricValue]:
         for record in self._records(marks):
             for value in _values(record):
                 if value.step > marks.get(value.key, -1):
@@ -87,7 +89,8 @@ class Backlog:
     def _records(self, marks: Mapping[str, int]) -> Iterator[Record]:
         while True:
             with self._lock:
-                behind, self._behind = self._behind, False
+                behind = self._behind
+                self._behind = False
                 record = self._queue.popleft() if self._queue and not behind else None
             if behind:
                 # Values are sent in order, so the store has every step before that of its last loss.
@@ -98,11 +101,11 @@ class Backlog:
                 yield record
 
 
-def _values(record: Record) -> Iterator[Value]:
+def _values(record: Record) -> Iterator[MetricValue]:
     numbers = {key: value for key, value in record.items() if key not in ("step", "time")}
     if "tokens" in record and record.get("seconds"):
         numbers["tokens_per_second"] = record["tokens"] / record["seconds"]
     timestamp_ms = round(1000 * record.get("time", time.time()))
     for key, value in numbers.items():
         if isinstance(value, int | float) and math.isfinite(value):
-            yield Value(key, float(value), timestamp_ms, record["step"])
+            yield MetricValue(key, float(value), timestamp_ms, record["step"])

@@ -10,8 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from raymega.display import format_duration, printable_lines
-from raymega.tracking.pace import Pace
-from raymega.tracking.reporter import Record, Status, scores
+from raymega.tracking.reporter import Record, Status, ThroughputMeter, scores
 
 _REDRAW_SECONDS = 0.1
 _BAR_WIDTH = 30
@@ -32,7 +31,7 @@ class ConsoleReporter:
         self._console = _Console(soft_wrap=False)
         self._live: Live | None = None
         self._drawn_at = 0.0
-        self._pace = Pace()
+        self._throughput = ThroughputMeter()
         self._latest: Record = {}
         self._unshown = False
 
@@ -50,7 +49,7 @@ class ConsoleReporter:
             if record["event"] in ("fault", "waiting", "start", "end"):
                 self._show_latest()
             if record["event"] == "start":
-                self._pace.restart()
+                self._throughput.restart()
             if record.get("level") == "warning":
                 self._print(f"warning: {message}", "bold yellow")
             elif record["event"] == "checkpoint":
@@ -64,13 +63,14 @@ class ConsoleReporter:
             self._stop_live()
 
     def _step(self, record: Record) -> None:
-        self._pace.add(record)
-        self._latest, self._unshown = record, True
+        self._throughput.add(record)
+        self._latest = record
+        self._unshown = True
         if self._console.is_interactive:
             due = time.monotonic() - self._drawn_at >= _REDRAW_SECONDS
         else:
             due = record["step"] % self._log_every == 0
-        if due or self._pace.num_steps == 1 or record["step"] == self._total_steps:
+        if due or self._throughput.num_steps == 1 or record["step"] == self._total_steps:
             self._show_latest()
         if record["step"] == self._total_steps:
             self._stop_live()
@@ -107,9 +107,10 @@ class ConsoleReporter:
     def _summary(self) -> str:
         latest = self._latest
         parts = [self._position(latest["step"]), f"loss {_number(latest['loss'])}"]
-        if rates := self._pace.rates():
-            left = max(0, self._total_steps - latest["step"]) * rates[1]
-            parts += [f"{rates[0]:,.0f} tokens/s", f"{format_duration(left)} left"]
+        if rates := self._throughput.rates():
+            tokens_per_second, step_seconds = rates
+            left = max(0, self._total_steps - latest["step"]) * step_seconds
+            parts += [f"{tokens_per_second:,.0f} tokens/s", f"{format_duration(left)} left"]
         if latest.get("skipped"):
             parts.append("(skipped)")
         return "  ".join(parts)

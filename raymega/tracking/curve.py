@@ -20,7 +20,8 @@ class _Glyphs:
 
 _BRAILLE = _Glyphs(((1, 8), (2, 16), (4, 32), (64, 128)), " " + "".join(map(chr, range(0x2801, 0x2900))), "│┤└─┬")
 _ASCII = _Glyphs(((1,), (2,)), " '.:", "|++-+")
-_SMALLEST = (24, 5)
+_MIN_WIDTH = 24
+_MIN_HEIGHT = 5
 
 
 def plot(points: Sequence[Point], width: int = 72, height: int = 14) -> str:
@@ -34,10 +35,14 @@ def plot(points: Sequence[Point], width: int = 72, height: int = 14) -> str:
         return ""
     encoding = getattr(sys.stdout, "encoding", None) or "ascii"
     glyphs = _BRAILLE if encoding.lower().replace("-", "") == "utf8" else _ASCII
-    width, num_rows = max(width, _SMALLEST[0]), max(height, _SMALLEST[1]) - 2
-    low, high = min(value for _, value in finite), max(value for _, value in finite)
+    width = max(width, _MIN_WIDTH)
+    num_rows = max(height, _MIN_HEIGHT) - 2
+    low = min(value for _, value in finite)
+    high = max(value for _, value in finite)
     if low == high:
-        low, high = low - max(0.5, abs(low) / 2), high + max(0.5, abs(high) / 2)
+        padding = max(0.5, abs(low) / 2)
+        low -= padding
+        high += padding
     labels = _value_labels(low, high, num_rows)
     margin = max(map(len, labels)) + 1
     num_columns = width - margin - 1
@@ -59,8 +64,10 @@ def _value_labels(low: float, high: float, num_rows: int) -> list[str]:
 
 
 def _draw(points: list[Point], low: float, high: float, num_columns: int, num_rows: int, glyphs: _Glyphs) -> list[str]:
-    down, across = len(glyphs.bits), len(glyphs.bits[0])
-    first, span = points[0][0], max(1, points[-1][0] - points[0][0])
+    down = len(glyphs.bits)  # dots in a cell
+    across = len(glyphs.bits[0])
+    first = points[0][0]
+    span = max(1, points[-1][0] - first)
     columns = defaultdict(list)
     for step, value in points:
         columns[round((step - first) / span * (num_columns * across - 1))].append((high - value) / (high - low))
@@ -87,7 +94,8 @@ def _step_axis(first: int, last: int, num_columns: int, glyphs: _Glyphs) -> list
     base = [glyphs.frame[2]] + [glyphs.frame[3]] * num_columns
     labels = ""
     for step in (first, *range(first - first % gap + gap, last + 1, gap)):
-        column, label = 1 + round((step - first) / span * (num_columns - 1)), f"{step:,}"
+        column = 1 + round((step - first) / span * (num_columns - 1))
+        label = f"{step:,}"
         start = max(0, min(column - len(label) // 2, num_columns + 1 - len(label)))
         if not labels or start > len(labels):
             base[column] = glyphs.frame[4]

@@ -1,4 +1,4 @@
-"""A mirror of the record in the format of NVIDIA's dllogger."""
+"""Copies a run's metrics to a file in the format of NVIDIA's dllogger."""
 
 import contextlib
 import json
@@ -10,7 +10,7 @@ from itertools import chain
 from typing import Any
 
 from raymega.storage.paths import StoragePath
-from raymega.tracking.backlog import History
+from raymega.tracking.backlog import MetricsReader
 from raymega.tracking.journal import Journal
 from raymega.tracking.reporter import Record, Status
 
@@ -18,21 +18,26 @@ PREFIX = b"DLLL "
 
 
 class DlloggerReporter:
-    """At each start the file is brought level with `history`, so it has every step once."""
+    """At each start the file is made to agree with `history`, so it has every step once."""
 
     def __init__(
         self,
         file: StoragePath,
         params: Mapping[str, Any],
         epoch_size: int,
-        history: History,
+        history: MetricsReader,
         step: int,
         warn: Callable[[str], None],
     ) -> None:
-        self._file, self._params, self._epoch_size = file, dict(params), epoch_size
-        self._history, self._warn = history, warn
+        self._file = file
+        self._params = dict(params)
+        self._epoch_size = epoch_size
+        self._history = history
+        self._warn = warn
         self._journal: Journal | None = None
-        self._began, self._samples, self._epoch = time.time(), 0, 0
+        self._began = time.time()
+        self._samples = 0
+        self._epoch = 0
         self._last_at = self._began
         try:
             if _is_foreign(file):
@@ -41,7 +46,7 @@ class DlloggerReporter:
                 self._journal = Journal(file, PREFIX, _step_of)
         except OSError as error:
             warn(f"run.dllogger: {file} cannot be written ({error}); training goes on without it.")
-        self._level(step)
+        self._catch_up(step)
 
     def metrics(self, record: Record) -> None:
         if self._journal:
@@ -49,18 +54,19 @@ class DlloggerReporter:
 
     def event(self, record: Record) -> None:
         if record["event"] == "start":  # the history has just been cut back to the checkpoint
-            self._level(record["step"])
+            self._catch_up(record["step"])
 
     def close(self, status: Status) -> None:
         if self._journal is None:
             return
         try:
-            if status in ("finished", "stopped") and (summary := self._summary()):
+            summary = self._summary() if status in ("finished", "stopped") else None
+            if summary:
                 self._journal.append(self._line(time.time(), [], summary))
         finally:
             self._journal.close()
 
-    def _level(self, step: int) -> None:
+    def _catch_up(self, step: int) -> None:
         """Keep what the file has up to `step`, if that is this run's, and add the rest from the history."""
         if (journal := self._journal) is None:
             return
@@ -69,7 +75,8 @@ class DlloggerReporter:
         self._samples = self._epoch = 0
         head = self._line(self._began, "PARAMETER", {"Config": [self._params], "SEED": self._params.get("train.seed")})
         try:
-            stored, kept = next(journal.records(), {}), 0.0
+            stored = next(journal.records(), {})
+            kept = 0.0
             if stored.get("data") == json.loads(json.dumps(head["data"])):  # and not another program's or recipe's
                 journal.rewind(step)  # which drops a summary
                 kept = _step_of(next(journal.newest_first(), head)) - 1  # the last step may lack its evaluation
@@ -88,11 +95,15 @@ class DlloggerReporter:
             self._warn(f"run.dllogger: {self._file} cannot be written ({error}); training goes on without it.")
 
     def _summary(self) -> dict[str, Any]:
-        seconds, last_at, step, scores = 0.0, self._began, {}, {}
+        seconds = 0.0
+        last_at = self._began
+        step = {}
+        scores = {}
         for record in self._history(None):
             last_at = record.get("time", last_at)
             if "loss" in record:
-                seconds, step = seconds + record["seconds"], dict(record)
+                seconds += record["seconds"]
+                step = dict(record)
             else:
                 scores = _scores(record)
         if not seconds:
@@ -108,8 +119,10 @@ class DlloggerReporter:
     def _entry(self, record: Record) -> Record:
         self._last_at = record.get("time", self._last_at)
         if "loss" in record:
-            batch, seconds = record["samples"] - self._samples, record["seconds"]
-            self._epoch, self._samples = self._samples // self._epoch_size, record["samples"]
+            batch = record["samples"] - self._samples
+            seconds = record["seconds"]
+            self._epoch = self._samples // self._epoch_size
+            self._samples = record["samples"]
             data = {
                 "average_loss": record["loss"],
                 "step_loss": record["loss"],
@@ -134,7 +147,9 @@ class DlloggerReporter:
 
 def _step_of(line: Record) -> float:
     """The parameters come before every step, and the summary after."""
-    return -1 if line["step"] == "PARAMETER" else line["step"][-1] if line["step"] else math.inf
+    if line["step"] == "PARAMETER":
+        return -1
+    return line["step"][-1] if line["step"] else math.inf
 
 
 def _scores(record: Record) -> dict[str, Any]:

@@ -44,8 +44,11 @@ class Journal:
     def __init__(
         self, file: StoragePath, prefix: bytes = b"", step_of: Callable[[Record], float] = itemgetter("step")
     ) -> None:
-        self._file, self._prefix, self._step_of = file, prefix, step_of
-        self._uploading, self._closed = threading.Lock(), threading.Event()
+        self._file = file
+        self._prefix = prefix
+        self._step_of = step_of
+        self._uploading = threading.Lock()
+        self._closed = threading.Event()
         self._unwritten: list[Record] = []
         self._uploaded = file.stat() is not None
         if isinstance(file, LocalPath):
@@ -75,18 +78,22 @@ class Journal:
     def rewind(self, step: float) -> None:
         """Drop the lines after `step`. This needs no room on the disk."""
         self._unwritten = [record for record in self._unwritten if self._step_of(record) <= step]
-        if (end := self._end_of(step)) < self.size:
+        end = self._end_of(step)
+        if end < self.size:
             with self._uploading:
                 self._unshare()
                 self._local.truncate(end)
-                self.size, self._uploaded = end, False
+                self.size = end
+                self._uploaded = False
 
     def replace(self, records: Iterable[Record]) -> None:
-        with tempfile.TemporaryFile() as draft:
-            draft.writelines(map(self._line, records))
-            size = draft.tell()
-            self._local.write_from(draft)
-        self.size, self._unwritten, self._uploaded = size, [], False
+        with tempfile.TemporaryFile() as temporary:
+            temporary.writelines(map(self._line, records))
+            size = temporary.tell()
+            self._local.write_from(temporary)
+        self.size = size
+        self._unwritten = []
+        self._uploaded = False
 
     def detach(self) -> None:
         """Go on in a copy, which a frozen process that has the file open cannot reach."""
@@ -123,7 +130,9 @@ class Journal:
         self._torn = True  # until all of it is there
         if data := b"".join(map(self._line, self._unwritten)):
             self._local.append(data)
-            self.size, self._unwritten, self._uploaded = self.size + len(data), [], False
+            self.size += len(data)
+            self._unwritten = []
+            self._uploaded = False
         self._torn = False
 
     def _end_of(self, step: float) -> int:
@@ -133,8 +142,11 @@ class Journal:
         """Yield each whole line that contains those bytes, with where it ends."""
         with self._local.reader() as file:
             for end, block in _blocks_backwards(file):
-                for line in reversed(block.split(b"\n")[:-1]) if containing in block else ():
-                    if containing in line and (record := _parse(line, self._prefix)):
+                if containing not in block:
+                    continue
+                for line in reversed(block.split(b"\n")[:-1]):
+                    record = _parse(line, self._prefix) if containing in line else None
+                    if record:
                         yield end, record
                     end -= len(line) + 1
 
@@ -166,7 +178,8 @@ class Journal:
 
 def _blocks_backwards(file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
     """Yield runs of whole lines, the last first, each with where it ends."""
-    position, rest = file.seek(0, os.SEEK_END), b""
+    position = file.seek(0, os.SEEK_END)
+    rest = b""
     while position:
         size = min(position, _BLOCK_BYTES)
         position = file.seek(position - size)

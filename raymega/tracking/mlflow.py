@@ -1,4 +1,4 @@
-"""A mirror of a run's record in MLflow, kept by a background thread that training never waits for."""
+"""Copies a run's record to MLflow, from a background thread that training never waits for."""
 
 import os
 import re
@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from raymega.tracking.backlog import BATCH_VALUES, Backlog, History
+from raymega.tracking.backlog import BATCH_VALUES, Backlog, MetricsReader
 from raymega.tracking.mlflow_run import SQLITE, MlflowRun
 from raymega.tracking.reporter import Record, Status
 
@@ -64,20 +64,21 @@ class MlflowReporter:
         identity: str,
         params: Mapping[str, Any],
         tags: Mapping[str, str],
-        history: History,
+        history: MetricsReader,
         warn: Callable[[str], None],
         parent: str | None = None,
     ) -> None:
         _configure()
         self._run = MlflowRun(uri, experiment, name, identity, params, parent)
         self._files: list[tuple[str, bytes]] = []  # unsent
-        self._place = _without_password(uri)
+        self._shown_uri = _without_password(uri)
         self._warn = warn
         self._backlog = Backlog(history)
         self._lock = threading.Lock()
         self._tags = dict(tags)  # unsent
         self._status: Status | None = None
-        self._progress, self._progress_due = "", 0.0
+        self._progress = ""
+        self._progress_due = 0.0
         self._closing = threading.Event()
         self._failing = self._warned = self._complete = self._abandoned = False
         self._thread = threading.Thread(target=self._work, name="raymega-mlflow", daemon=True)
@@ -116,7 +117,7 @@ class MlflowReporter:
         self._abandoned = True
         if not self._complete:
             self._warn(
-                f"MLflow at {self._place} lacks part of this run. metrics.jsonl has all of it, "
+                f"MLflow at {self._shown_uri} lacks part of this run. metrics.jsonl has all of it, "
                 "and the same command again sends the rest."
             )
 
@@ -133,8 +134,10 @@ class MlflowReporter:
 
     def _flush(self) -> bool:
         try:
-            if (self._failing or not self._run.id) and (marks := self._run.attach()) is not None:
-                self._backlog.restart(marks)
+            if self._failing or not self._run.id:
+                marks = self._run.attach()
+                if marks is not None:
+                    self._backlog.restart(marks)
             self._failing = False
             while not self._abandoned and self._send_some():
                 pass
@@ -145,7 +148,7 @@ class MlflowReporter:
             if not self._warned and not self._abandoned:
                 self._warned = True
                 self._warn(
-                    f"MLflow at {self._place} is unreachable ({_reason(error)}). "
+                    f"MLflow at {self._shown_uri} is unreachable ({_reason(error)}). "
                     "Training goes on, and the metrics follow when it is back."
                 )
         return not self._failing

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from raymega.tracking.backlog import Value
+from raymega.tracking.backlog import MetricValue
 from raymega.tracking.reporter import Status
 
 if TYPE_CHECKING:
@@ -31,8 +31,12 @@ class MlflowRun:
     def __init__(
         self, uri: str, experiment: str, name: str, identity: str, params: Mapping[str, Any], parent: str | None
     ) -> None:
-        self.id, self._parent = "", parent
-        self._uri, self._experiment, self._name, self._identity = uri, experiment, name, identity
+        self.id = ""
+        self._uri = uri
+        self._experiment = experiment
+        self._name = name
+        self._identity = identity
+        self._parent = parent
         self._params = {_key(key): _text(value) for key, value in params.items()}
         self._status = ""  # as the store has it
 
@@ -60,7 +64,8 @@ class MlflowRun:
 
     def find_existing(self) -> bool:
         """Like `attach`, but create nothing."""
-        if (store := _sqlite_file(self._uri)) and not store.exists():
+        store = _sqlite_file(self._uri)
+        if store and not store.exists():
             return False
         from mlflow import MlflowClient
 
@@ -87,7 +92,7 @@ class MlflowRun:
         batch = [RunTag(_key(key), _text(value)) for key, value in tags.items()]
         self._client.log_batch(self.id, tags=batch, synchronous=True)
 
-    def log_values(self, values: Iterable[Value]) -> None:
+    def log_values(self, values: Iterable[MetricValue]) -> None:
         from mlflow.entities import Metric
 
         batch = [Metric(key, value, timestamp_ms, step) for key, value, timestamp_ms, step in values]
@@ -147,22 +152,22 @@ def _create_store(path: Path) -> None:
     from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     with tempfile.TemporaryDirectory(prefix="raymega-mlflow-") as scratch:
         SqlAlchemyStore(f"{SQLITE}{scratch}/new.db", _artifact_root(path)).engine.dispose()
         try:
-            shutil.copyfile(f"{scratch}/new.db", draft)
-            _publish(draft, path)
+            shutil.copyfile(f"{scratch}/new.db", temporary)
+            _publish(temporary, path)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
 
-def _publish(draft: Path, path: Path) -> None:
+def _publish(temporary: Path, path: Path) -> None:
     try:
-        os.link(draft, path)  # Unlike a rename, this never replaces a store that someone else has begun to use.
+        os.link(temporary, path)  # Unlike a rename, this never replaces a store that someone else has begun to use.
     except OSError:
         if not path.exists():  # a file system without hard links
-            draft.rename(path)
+            temporary.rename(path)
 
 
 def _key(name: str) -> str:

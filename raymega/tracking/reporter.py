@@ -1,11 +1,14 @@
-"""What every mirror of a run's record implements."""
+"""The interface of a reporter, and what reporters share."""
 
+from collections import deque
 from collections.abc import Mapping
 from typing import Any, Literal, Protocol
 
 Record = Mapping[str, Any]
 # stopped: at run.stop_at_step or run.stop_after_minutes. interrupted: by a signal, after saving.
 Status = Literal["finished", "stopped", "interrupted", "failed"]
+
+_THROUGHPUT_STEPS = 50
 
 
 class Reporter(Protocol):
@@ -23,3 +26,28 @@ class Reporter(Protocol):
 def scores(record: Record) -> dict[str, Any]:
     """Return the metrics in an evaluation's line."""
     return {key: value for key, value in record.items() if key not in ("step", "time", "eval_seconds")}
+
+
+class ThroughputMeter:
+    """Measures the speed of the latest steps."""
+
+    def __init__(self) -> None:
+        self.num_steps = 0  # since the workers started
+        self._recent: deque[tuple[int, float]] = deque(maxlen=_THROUGHPUT_STEPS)
+
+    def restart(self) -> None:
+        self.num_steps = 0
+
+    def add(self, record: Record) -> None:
+        self.num_steps += 1
+        if self.num_steps <= 2:  # the first step pays for start-up, so it counts only until there is a second
+            self._recent.clear()
+        self._recent.append((record["tokens"], record["seconds"]))
+
+    def rates(self) -> tuple[float, float] | None:
+        """Return the tokens in a second, and the seconds of a step."""
+        seconds = sum(seconds for _, seconds in self._recent)
+        if not seconds:
+            return None
+        tokens = sum(tokens for tokens, _ in self._recent)
+        return tokens / seconds, seconds / len(self._recent)

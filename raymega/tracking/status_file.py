@@ -12,10 +12,10 @@ from raymega.errors import LostFolder
 from raymega.storage.paths import StoragePath
 from raymega.storage.retry import with_retries
 from raymega.storage.versioned import read_versioned, write_versioned
-from raymega.tracking.pace import Pace
-from raymega.tracking.reporter import Record, Status, scores
+from raymega.tracking.reporter import Record, Status, ThroughputMeter, scores
 
-FILE, VERSION = "status.json", 1
+FILE = "status.json"
+VERSION = 1
 BEAT_SECONDS = 3.0
 _CLOSE_SECONDS = 10.0  # for a store that is down
 # Events after which no step comes until the ranks have started again.
@@ -24,7 +24,7 @@ HALTS = ("waiting", "fault", "grow", "drain", "rollback", "out_of_memory", "stop
 
 @dataclass
 class RunStatus:
-    """Times are the driver's."""
+    """The contents of status.json. Times are by the driver's clock."""
 
     steps: int
     hang_seconds: float
@@ -47,75 +47,89 @@ class RunStatus:
     checkpoint_time: float | None = None  # of this driver's last commit
 
 
-def read_pulse(run_dir: StoragePath) -> RunStatus | None:
+def read_status(run_dir: StoragePath) -> RunStatus | None:
     with contextlib.suppress(FileNotFoundError):
         return read_versioned(run_dir / FILE, VERSION, lambda data: RunStatus(**data), "delete it")
     return None
 
 
 class StatusReporter:
-    """`on_beat` is given what was written."""
+    """Keeps status.json current from a background thread. `on_write` is given each status that was written."""
 
     def __init__(
         self,
         run_dir: StoragePath,
-        pulse: RunStatus,
+        run_status: RunStatus,
         history: Iterable[Record],
-        on_beat: Callable[[RunStatus], None],
+        on_write: Callable[[RunStatus], None],
     ) -> None:
-        self._file, self._pulse, self._on_beat = run_dir / FILE, pulse, on_beat
-        self._pace, self._lock, self._closed = Pace(), threading.Lock(), threading.Event()
+        self._file = run_dir / FILE
+        self._run_status = run_status
+        self._on_write = on_write
+        self._throughput = ThroughputMeter()
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
         for record in history:
             self.metrics(record)
-        pulse.halt = "Starting the workers."
-        self._thread = threading.Thread(target=self._beat, name="raymega-pulse", daemon=True)
+        run_status.halt = "Starting the workers."
+        self._thread = threading.Thread(target=self._write_periodically, name="raymega-status", daemon=True)
         self._thread.start()
 
     def metrics(self, record: Record) -> None:
         with self._lock:
-            pulse = self._pulse
-            pulse.activity = ""
+            run_status = self._run_status
+            run_status.activity = ""
+            run_status.step_time = time.time()
             if "loss" not in record:
-                pulse.evaluation, pulse.step_time = {"step": record["step"], **scores(record)}, time.time()
+                run_status.evaluation = {"step": record["step"], **scores(record)}
                 return
-            self._pace.add(record)
-            pulse.step, pulse.step_time, pulse.loss = record["step"], time.time(), record["loss"]
-            pulse.workers, pulse.skipped = record["workers"], pulse.skipped + 1 if record.get("skipped") else 0
+            self._throughput.add(record)
+            run_status.step = record["step"]
+            run_status.loss = record["loss"]
+            run_status.workers = record["workers"]
+            run_status.skipped = run_status.skipped + 1 if record.get("skipped") else 0
 
     def event(self, record: Record) -> None:
-        pulse, kind, message = self._pulse, record["event"], record["message"].partition("\n")[0]
+        run_status = self._run_status
+        kind = record["event"]
+        message = record["message"].partition("\n")[0]
         with self._lock:
             if kind == "start":
-                self._pace.restart()
-                pulse.step, pulse.step_time, pulse.workers = record["step"], time.time(), record["workers"]
-                pulse.halt, pulse.activity = "", "Making the first step."
+                self._throughput.restart()
+                run_status.step = record["step"]
+                run_status.step_time = time.time()
+                run_status.workers = record["workers"]
+                run_status.halt = ""
+                run_status.activity = "Making the first step."
             elif kind in HALTS:
-                pulse.halt = message
+                run_status.halt = message
             elif kind == "save_failed":
-                pulse.save_error = message
+                run_status.save_error = message
             elif kind == "checkpoint":
-                pulse.save_error, pulse.checkpoint_time = "", record["time"]
+                run_status.save_error = ""
+                run_status.checkpoint_time = record["time"]
             elif kind == "end":
-                pulse.error = record.get("error", "")
+                run_status.error = record.get("error", "")
 
     def busy(self, activity: str) -> None:
-        self._pulse.activity = activity
+        self._run_status.activity = activity
 
     def close(self, status: Status) -> None:
         self._closed.set()
         self._thread.join(BEAT_SECONDS)
-        self._pulse.ended = status
+        self._run_status.ended = status
         self._write(_CLOSE_SECONDS)
 
-    def _beat(self) -> None:
+    def _write_periodically(self) -> None:
         while not self._closed.is_set():
             self._write(0)
             self._closed.wait(BEAT_SECONDS)
 
-    def _write(self, patience: float) -> None:
+    def _write(self, retry_seconds: float) -> None:
         with self._lock:
-            rate, seconds = self._pace.rates() or (None, None)
-            pulse = replace(self._pulse, time=time.time(), tokens_per_second=rate, step_seconds=seconds)
+            rate, seconds = self._throughput.rates() or (None, None)
+            run_status = replace(self._run_status, time=time.time(), tokens_per_second=rate, step_seconds=seconds)
+        data = asdict(run_status)
         with contextlib.suppress(OSError, LostFolder):
-            with_retries(lambda: write_versioned(self._file, VERSION, asdict(pulse)), self._file, at_most=patience)
-        self._on_beat(pulse)
+            with_retries(lambda: write_versioned(self._file, VERSION, data), self._file, at_most=retry_seconds)
+        self._on_write(run_status)

@@ -12,11 +12,11 @@ from raymega.config.check import check
 from raymega.config.decode import encode, flatten
 from raymega.config.load import load_config
 from raymega.errors import UserError
-from raymega.importers.detect import import_source
+from raymega.importers.detect import import_file
+from raymega.importers.launch_file import LaunchFile
 from raymega.importers.megatron import flags
 from raymega.importers.megatron.reference import reference
 from raymega.importers.output import render
-from raymega.importers.source import Source
 from tests.shared import shared_path
 
 REPOSITORY = Path(__file__).parents[2]
@@ -24,7 +24,7 @@ BASE = "--num-layers 4 --hidden-size 96 --num-attention-heads 4 --seq-length 32 
 
 
 def imported(more="", program="pretrain_gpt.py", before="", length="--global-batch-size 8 --train-iters 100"):
-    return import_source(Source("job.sh", f"{before}\ntorchrun --nproc_per_node 4 {program} {BASE} {length} {more}"))
+    return import_file(LaunchFile("job.sh", f"{before}\ntorchrun --nproc_per_node 4 {program} {BASE} {length} {more}"))
 
 
 def values(config, keys):
@@ -46,11 +46,11 @@ def experiment(name):
     ],
 )
 def test_the_reference_jobs_equal_their_experiments(job, name, findings):
-    draft, config = import_source(Source.read(shared_path(f"jobs/{job}")))
+    conversion, config = import_file(LaunchFile.read(shared_path(f"jobs/{job}")))
     paths = {"data.paths": [], "data.tokenizer": None, "data.merges": None, "run.dir": "run"}
     assert load_config(config, paths) == load_config(experiment(name), paths)
-    assert all(finding in " ".join(draft.findings) for finding in findings)
-    assert {entry.fate for entry in draft.entries} == {"mapped", "not needed", "assumed"}
+    assert all(finding in " ".join(conversion.findings) for finding in findings)
+    assert {entry.fate for entry in conversion.entries} == {"mapped", "not needed", "assumed"}
 
 
 @pytest.mark.parametrize(
@@ -95,9 +95,9 @@ def test_samples_become_steps_through_the_ramp():
 def test_deepspeeds_json_has_the_last_word():
     json = '{"train_micro_batch_size_per_gpu": $M, "zero_optimization": {"stage": $Z},\n"fp16": {"enabled": true}}'
     before = f"Z=2; C=ds.$JOB.json\ncat > $C <<END\n{json}\nEND"
-    draft, config = imported("--deepspeed --deepspeed_config $C --fp16 --loss-scale 12", before=before)
+    conversion, config = imported("--deepspeed --deepspeed_config $C --fp16 --loss-scale 12", before=before)
     assert (config.layout.zero, config.optim.loss_scale.initial) == (2, 2**16)
-    assert "--loss-scale 12 does nothing" in " ".join(draft.findings)
+    assert "--loss-scale 12 does nothing" in " ".join(conversion.findings)
 
 
 @pytest.mark.parametrize(
@@ -111,8 +111,10 @@ def test_deepspeeds_json_has_the_last_word():
     ],
 )
 def test_what_is_not_carried_over_is_named(more, fate, text):
-    draft, config = imported(more)
-    assert [entry.line for entry in draft.entries if entry.fate == fate and text in entry.setting + entry.detail] == [2]
+    conversion, config = imported(more)
+    assert [
+        entry.line for entry in conversion.entries if entry.fate == fate and text in entry.setting + entry.detail
+    ] == [2]
     assert bool(config.unsupported) == (fate == "unsupported")
 
 
@@ -143,9 +145,9 @@ def test_launch_json_with_several_configurations():
     arguments = f"{BASE} --train-iters 5 --micro-batch-size 2 --save ${{workspaceFolder}}/out"
     entries = [f'{{"name": "{n}", "program": "pretrain_{n}.py", "args": "{arguments}",}},' for n in ("bert", "gpt")]
     text = '{ // comment\n"configurations": [\n' + "\n".join(entries) + "]}"
-    draft, config = import_source(Source("a.txt", text))
-    assert (config.task.kind, config.run.dir[:3], "--preset" in draft.findings[-1]) == ("bert", "???", True)
-    _, config = import_source(Source("a.txt", text, {"workspaceFolder": "/w"}, "gpt"))
+    conversion, config = import_file(LaunchFile("a.txt", text))
+    assert (config.task.kind, config.run.dir[:3], "--preset" in conversion.findings[-1]) == ("bert", "???", True)
+    _, config = import_file(LaunchFile("a.txt", text, {"workspaceFolder": "/w"}, "gpt"))
     assert (config.task.kind, config.run.dir, config.train.global_batch) == ("gpt", "/w/out", 2)
 
 
@@ -159,11 +161,11 @@ def test_every_flag_is_accounted_for_and_the_yaml_reads_back(tmp_path):
     for _ in range(40):
         given = random_flags(rng)
         try:
-            draft, config = imported(" ".join(f"{name} {value}" for name, value in given.items()))
+            conversion, config = imported(" ".join(f"{name} {value}" for name, value in given.items()))
         except UserError:
             continue
-        assert set(given) <= {entry.setting.split()[0] for entry in draft.entries}
-        (tmp_path / "job.yaml").write_text(render(draft, config, "job.sh"))
+        assert set(given) <= {entry.setting.split()[0] for entry in conversion.entries}
+        (tmp_path / "job.yaml").write_text(render(conversion, config, "job.sh"))
         assert load_config(tmp_path / "job.yaml") == config
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from raymega.errors import UserError
 from raymega.importers import nemo
-from tests.importers.drafts import config_of, convert, found, settings
+from tests.importers.conversions import config_of, convert, found, settings
 
 GPT = """\
 trainer:
@@ -83,23 +83,23 @@ def test_schedules(read, sched, expected):
 
 
 def test_every_setting_is_accounted_for(read):
-    draft = read(GPT + "  headscale: true\n  activation: squared-relu\n  novelty: 1\n  onnx_safe: false\n")
-    assert settings(draft, "unsupported") == "model.activation: squared-relu | model.headscale: True"
-    assert settings(draft, "not understood") == "model.novelty: 1"
-    assert {entry.line for entry in draft.entries} >= {*range(2, 7), *range(8, 15), 16, 17, *range(19, 24)}
+    conversion = read(GPT + "  headscale: true\n  activation: squared-relu\n  novelty: 1\n  onnx_safe: false\n")
+    assert settings(conversion, "unsupported") == "model.activation: squared-relu | model.headscale: True"
+    assert settings(conversion, "not understood") == "model.novelty: 1"
+    assert {entry.line for entry in conversion.entries} >= {*range(2, 7), *range(8, 15), 16, 17, *range(19, 24)}
 
 
 def test_bert_and_a_batch_that_nemo_refuses(read):
-    draft = read(GPT + "  bert_binary_head: false\n", model__global_batch_size="12")
-    assert config_of(draft).task.sentence_task == "none" and found(draft, "12 is not a multiple")
+    conversion = read(GPT + "  bert_binary_head: false\n", model__global_batch_size="12")
+    assert config_of(conversion).task.sentence_task == "none" and found(conversion, "12 is not a multiple")
 
 
 def test_includes_are_mounted_and_overridden(read, tmp_path):
     (tmp_path / "stack.yaml").write_text("num_layers: 3\nhidden_size: 32\nnum_attention_heads: 2\nactivation: geglu\n")
-    draft = read(T5)
-    model = config_of(draft).model
+    conversion = read(T5)
+    model = config_of(conversion).model
     assert (model.num_layers, model.num_decoder_layers, model.activation) == (3, 1, "geglu")
-    assert not settings(draft, "unsupported")
+    assert not settings(conversion, "unsupported")
     assert "decoder.hidden_size: 16" in settings(read(T5, model__decoder__hidden_size="16"), "unsupported")
 
 

@@ -9,7 +9,7 @@ import pytest
 from raymega.config.architecture import fill_model
 from raymega.config.decode import encode, flatten
 from raymega.importers import deepspeed, nemo, squad
-from tests.importers.drafts import config_of, convert, found, settings
+from tests.importers.conversions import config_of, convert, found, settings
 from tests.shared import shared_path
 
 PATHS = ("data.paths", "data.eval_paths", "data.tokenizer", "data.lowercase", "model.init_from", "run.dir")
@@ -18,9 +18,9 @@ PRESETS += ["dgx1_8gpu_fp16", "dgx1_8gpu_fp32"]
 
 
 def job(dialect, prefix, **options):
-    draft = convert(dialect, next(shared_path("jobs").glob(f"{prefix}_*")), **options)
-    assert not settings(draft, "unsupported") and not settings(draft, "not understood")
-    return draft
+    conversion = convert(dialect, next(shared_path("jobs").glob(f"{prefix}_*")), **options)
+    assert not settings(conversion, "unsupported") and not settings(conversion, "not understood")
+    return conversion
 
 
 def experiment(name):
@@ -33,21 +33,23 @@ def meaning(config):
 
 
 def test_bert_with_lans():
-    draft = job(deepspeed, "002")
-    assert meaning(config_of(draft)) == meaning(experiment("bert_lans.py")["CONFIG"])
+    conversion = job(deepspeed, "002")
+    assert meaning(config_of(conversion)) == meaning(experiment("bert_lans.py")["CONFIG"])
     assert all(
-        found(draft, words) for words in ("is not the model", "without a hostfile", "flat slice", "fails to load")
+        found(conversion, words) for words in ("is not the model", "without a hostfile", "flat slice", "fails to load")
     )
 
 
 def test_ul2():
-    draft = job(nemo, "003")
-    assert meaning(config_of(draft)) == meaning(experiment("ul2.py")["CONFIG"])
-    assert all(found(draft, words) for words in ("num_layers=36", "96 GPUs", "last 30,000 steps", "unless the token"))
+    conversion = job(nemo, "003")
+    assert meaning(config_of(conversion)) == meaning(experiment("ul2.py")["CONFIG"])
+    assert all(
+        found(conversion, words) for words in ("num_layers=36", "96 GPUs", "last 30,000 steps", "unless the token")
+    )
 
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_squad(preset):
-    draft = job(squad, "004", preset=preset)
-    assert meaning(config_of(draft)) == meaning(experiment("squad.py")["PRESETS"][preset])
-    assert found(draft, "runs in fp16, not fp32") == (preset == "dgx2_16gpu_fp32")
+    conversion = job(squad, "004", preset=preset)
+    assert meaning(config_of(conversion)) == meaning(experiment("squad.py")["PRESETS"][preset])
+    assert found(conversion, "runs in fp16, not fp32") == (preset == "dgx2_16gpu_fp32")

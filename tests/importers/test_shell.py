@@ -7,10 +7,9 @@ import shlex
 import pytest
 
 from raymega.errors import UserError
-from raymega.importers.cleaning import clean
-from raymega.importers.launch import find_launch
+from raymega.importers.launch_command import find_launch
 from raymega.importers.shell import interpret
-from raymega.importers.sidefiles import find_side_file
+from raymega.importers.text import clean, find_side_file
 
 
 def last_words(text, **variables):

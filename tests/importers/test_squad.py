@@ -4,7 +4,7 @@ import pytest
 
 from raymega.errors import UserError
 from raymega.importers import squad
-from tests.importers.drafts import config_of, convert, found, settings
+from tests.importers.conversions import config_of, convert, found, settings
 
 SCRIPT = """\
 gpus=${1:-2}
@@ -21,11 +21,11 @@ short() { echo bert.pt 2; }
 
 def test_a_script(tmp_path):
     (tmp_path / "shape.json").write_text('{"num_hidden_layers": 3}')
-    draft = convert(squad, tmp_path / "job.sh", SCRIPT)
-    config = config_of(draft)
+    conversion = convert(squad, tmp_path / "job.sh", SCRIPT)
+    config = config_of(conversion)
     assert (config.train.global_batch, config.layout.micro_batch, config.task.stride) == (16, 4, 64)
     assert (config.model.num_layers, config.optim.bias_correction, config.data.split) == (3, False, "100,0,0")
-    assert found(draft, "1 whole epochs") and settings(draft, "not understood") == "--novelty 3"
+    assert found(conversion, "1 whole epochs") and settings(conversion, "not understood") == "--novelty 3"
 
 
 def test_its_arguments(tmp_path):
@@ -41,10 +41,10 @@ def test_a_preset_with_hyphens(tmp_path):
 
 
 def test_presets_in_both_orders(tmp_path):
-    draft = convert(squad, tmp_path / "presets.sh", PRESETS, preset="small_4gpu_fp32")
-    config = config_of(draft)
+    conversion = convert(squad, tmp_path / "presets.sh", PRESETS, preset="small_4gpu_fp32")
+    config = config_of(conversion)
     assert (config.train.global_batch, config.train.seed, config.data.eval_paths) == (24, 7, ("/qa/dev-v1.1.json",))
-    assert found(draft, "runs in fp16, not fp32") and found(draft, "fifth argument")
+    assert found(conversion, "runs in fp16, not fp32") and found(conversion, "fifth argument")
     config = config_of(convert(squad, tmp_path / "presets.sh", preset="newer"))
     assert (config.optim.warmup_fraction, config.train.precision, config.data.eval_paths) == (0.2, "tf32", None)
 

@@ -87,7 +87,7 @@ def test_a_drain_that_ends_in_a_fault_is_a_failure_even_in_a_folder_named_checkp
     assert (found["incidents"][0]["kind"], found["interval"]["failures"]) == ("fault", 2)
 
 
-def test_steps_that_only_a_dead_drivers_pulse_knew_count_as_lost(tmp_path):
+def test_steps_that_only_a_dead_drivers_status_file_knew_count_as_lost(tmp_path):
     events = write_record(tmp_path) / "events.jsonl"
     events.write_text(events.read_text().replace('"time": 5964', '"time": 5964, "last_step": 208, "last_heard": 2394'))
     lost = raymega.report(tmp_path)["incidents"][1]

@@ -1,4 +1,4 @@
-"""The space, the rungs and the referee."""
+"""The search space, the rungs and the early stopper."""
 
 import statistics
 
@@ -9,12 +9,12 @@ from raymega.errors import ConfigError
 from raymega.storage.paths import storage_path
 from raymega.sweeps.early_stopping import EarlyStopper
 from raymega.sweeps.rungs import AshaRungs
-from raymega.sweeps.space import Space
+from raymega.sweeps.space import SearchSpace
 from raymega.sweeps.trials import Trial, TrialStore
 
 
 def space(axes, **sweep):
-    return Space(load_config({"sweep": {"space": axes, **sweep}}))
+    return SearchSpace(load_config({"sweep": {"space": axes, **sweep}}))
 
 
 def test_a_grid_needs_no_count_and_visits_each_point_once():
@@ -57,19 +57,19 @@ def test_a_bad_space_is_refused(axes, message):
 def test_trials_meet_at_equal_samples_and_only_after_the_longest_warm_up():
     overrides = ["sweep.space.train.global_batch={choice: [8, 24]}", "sweep.space.optim.warmup_steps={grid: [0, 20]}"]
     config = load_config({"train": {"steps": 301, "global_batch": 8}, "optim": {"decay_steps": 300}}, overrides)
-    ladder = AshaRungs.of(config, 301, Space(config))
-    assert ladder == AshaRungs(2400, (600, 1200))  # not 288, where a batch of 24 is still warming up
-    large = ladder.trial_config(config, {"train.global_batch": 24}, "here")
+    asha = AshaRungs.of(config, 301, SearchSpace(config))
+    assert asha == AshaRungs(2400, (600, 1200))  # not 288, where a batch of 24 is still warming up
+    large = asha.trial_config(config, {"train.global_batch": 24}, "here")
     assert (large.train.steps, large.run.eval_at, large.optim.decay_steps) == (100, (25, 50), 100)
 
 
-def test_rungs_are_remembered_by_the_ledger_alone(tmp_path):
+def test_rungs_are_remembered_by_the_store_alone(tmp_path):
     def reach_rung(number, loss):
         trial, stops = Trial(number, {}), []
-        referee = EarlyStopper(
+        stopper = EarlyStopper(
             trial, TrialStore(storage_path(tmp_path), "valid_loss"), {10: 80}, 2, lambda: stops.append(number)
         )
-        referee.metrics({"step": 10, "valid_loss": loss})
+        stopper.metrics({"step": 10, "valid_loss": loss})
         assert bool(stops) == (trial.status != "pending")
         return trial.status
 
@@ -86,6 +86,6 @@ def test_the_edges_of_a_range():
 def test_a_swept_warm_up_replaces_the_configs_share_and_a_hold_is_scaled():
     base = {"train": {"steps": 240, "global_batch": 8}, "optim": {"warmup_fraction": 0.1, "hold_steps": 100}}
     config = load_config(base, ["sweep.space.optim.warmup_steps={choice: [5, 100]}"])
-    ladder = AshaRungs.of(config, 240, Space(config))
-    assert ladder.rungs == (960,)
-    assert ladder.trial_config(config, {"train.global_batch": 32}, "here").optim.hold_steps == 25
+    asha = AshaRungs.of(config, 240, SearchSpace(config))
+    assert asha.rungs == (960,)
+    assert asha.trial_config(config, {"train.global_batch": 32}, "here").optim.hold_steps == 25

@@ -2,7 +2,7 @@
 
 import json
 
-from raymega.cli.rehearse import verify
+from raymega.cli.verify import verify
 from raymega.config.load import dump_config
 from raymega.verify.miniature import compare_with_one_process, shrink
 from tests.hdf5_shards import write_hdf5_shards

@@ -3,21 +3,23 @@
 import re
 
 from raymega.errors import UserError
+from raymega.importers.conversion import Conversion
 from raymega.importers.deepspeed.hosts import map_workers
 from raymega.importers.deepspeed.pretraining import SWITCHES, map_pretraining
-from raymega.importers.draft import Draft
-from raymega.importers.readers import flag_sheet
-from raymega.importers.source import Source
+from raymega.importers.launch_file import LaunchFile
+from raymega.importers.readers import read_flags
 
 
-def matches(source: Source) -> bool:
-    return all(re.search(rf"--{flag}\b", source.text) for flag in ("deepspeed(_config)?", "config_file", "input_dir"))
+def matches(launch_file: LaunchFile) -> bool:
+    return all(
+        re.search(rf"--{flag}\b", launch_file.text) for flag in ("deepspeed(_config)?", "config_file", "input_dir")
+    )
 
 
-def convert(source: Source) -> Draft:
-    if source.launch is None:
-        raise UserError(f"{source.path} starts no Python program; import the script that runs run_pretraining.py")
-    draft = Draft("deepspeed-bert")
-    workers = map_workers(source, source.launch, draft)
-    map_pretraining(source, flag_sheet(source, source.launch, draft, SWITCHES), workers)
-    return draft
+def convert(launch_file: LaunchFile) -> Conversion:
+    if launch_file.launch is None:
+        raise UserError(f"{launch_file.path} starts no Python program; import the script that runs run_pretraining.py")
+    conversion = Conversion("deepspeed-bert")
+    workers = map_workers(launch_file, launch_file.launch, conversion)
+    map_pretraining(launch_file, read_flags(launch_file, launch_file.launch, conversion, SWITCHES), workers)
+    return conversion

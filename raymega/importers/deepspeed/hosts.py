@@ -3,44 +3,48 @@
 import re
 
 from raymega.errors import UserError
-from raymega.importers.draft import Draft
-from raymega.importers.launch import Launch
-from raymega.importers.source import Source
+from raymega.importers.conversion import Conversion
+from raymega.importers.launch_command import LaunchCommand
+from raymega.importers.launch_file import LaunchFile
 
 
-def map_workers(source: Source, launch: Launch, draft: Draft) -> int | None:
-    workers, path = launch.world_size, _hostfile(source)
-    text = source.side_text(path) if path else None
-    nodes, gpus = _count(launch, "num_nodes"), _count(launch, "num_gpus")
+def map_workers(launch_file: LaunchFile, launch: LaunchCommand, conversion: Conversion) -> int | None:
+    workers = launch.world_size
+    path = _hostfile(launch_file)
+    text = launch_file.side_text(path) if path else None
+    nodes = _count(launch, "num_nodes")
+    gpus = _count(launch, "num_gpus")
     if path and text is not None:
         slots = _slots(text, path)
-        _review_hosts(source, draft, text, slots, nodes)
+        _review_hosts(launch_file, conversion, text, slots, nodes)
         if not launch.option("include") and not launch.option("exclude"):
             workers = workers or sum(gpus or each for each in slots[:nodes])
-        draft.note("mapped", f"hostfile {path}", f"{len(slots)} hosts with {sum(slots)} slots; Ray finds its own")
+        conversion.note("mapped", f"hostfile {path}", f"{len(slots)} hosts with {sum(slots)} slots; Ray finds its own")
     elif "deepspeed" in launch.launchers and (nodes or 1) > 1:
-        draft.findings.append(
+        conversion.findings.append(
             f"DeepSpeed cannot start {nodes} nodes without a hostfile, and "
             f"{f'{path} was not found' if path else 'the script names none'}. raymega needs none: Ray knows its nodes."
         )
     if workers is None:
-        draft.assume("cluster.workers", "auto", "the script does not determine the number of ranks")
+        conversion.assume("cluster.workers", "auto", "the script does not determine the number of ranks")
     else:
-        draft.map(
+        conversion.map(
             f"{' '.join(launch.launchers) or 'python'}: {workers} ranks", {"cluster.workers": workers}, launch.line
         )
     return workers
 
 
-def _hostfile(source: Source) -> str | None:
+def _hostfile(launch_file: LaunchFile) -> str | None:
     """The option is often added only if the file exists, so it is looked for among the undecided words too."""
-    text = " ".join(word.text for command in source.script.commands for word in command.words)
+    text = " ".join(word.text for command in launch_file.script.commands for word in command.words)
     found = re.search(r"--hostfile[= ]([^\s)]+)", text)
-    option = source.launch.option("hostfile") if source.launch else None
-    return option.text if option else found[1] if found else None
+    option = launch_file.launch.option("hostfile") if launch_file.launch else None
+    if option:
+        return option.text
+    return found[1] if found else None
 
 
-def _count(launch: Launch, name: str) -> int | None:
+def _count(launch: LaunchCommand, name: str) -> int | None:
     word = launch.option(name, "deepspeed")
     return int(word.text) if word and re.fullmatch(r"[1-9]\d{0,6}", word.text) else None
 
@@ -48,16 +52,22 @@ def _count(launch: Launch, name: str) -> int | None:
 def _slots(text: str, path: str) -> list[int]:
     slots = []
     for number, line in enumerate(text.split("\n"), 1):
-        if not (entry := line.partition("#")[0].strip()):
+        entry = line.partition("#")[0].strip()
+        if not entry:
             continue
-        if not (found := re.fullmatch(r"\S+\s+slots=([1-9]\d{0,5})", entry)):
+        found = re.fullmatch(r"\S+\s+slots=([1-9]\d{0,5})", entry)
+        if not found:
             raise UserError(f"hostfile {path}, line {number}: write a host and its devices, such as `node1 slots=8`")
         slots.append(int(found[1]))
     return slots
 
 
-def _review_hosts(source: Source, draft: Draft, text: str, slots: list[int], nodes: int | None) -> None:
+def _review_hosts(
+    launch_file: LaunchFile, conversion: Conversion, text: str, slots: list[int], nodes: int | None
+) -> None:
     if len(slots) < (nodes or 1):
-        draft.findings.append(f"The script needs {nodes or 1} nodes, and its hostfile lists {len(slots)}.")
-    if re.search(r"head -n ?1\b", source.text) and "slots" not in text.partition("\n")[0].partition("#")[0]:
-        draft.findings.append("The script takes its master's address from line 1 of the hostfile, which names no host.")
+        conversion.findings.append(f"The script needs {nodes or 1} nodes, and its hostfile lists {len(slots)}.")
+    if re.search(r"head -n ?1\b", launch_file.text) and "slots" not in text.partition("\n")[0].partition("#")[0]:
+        conversion.findings.append(
+            "The script takes its master's address from line 1 of the hostfile, which names no host."
+        )

@@ -1,24 +1,26 @@
-"""From a command's words to a sheet of flags."""
+"""Reads a Megatron command's words into flags."""
 
 import re
 
 from raymega.config.check import UNFILLED
 from raymega.errors import UserError
-from raymega.importers.draft import Draft
-from raymega.importers.launch import Launch
+from raymega.importers.conversion import Conversion
+from raymega.importers.launch_command import LaunchCommand
 from raymega.importers.megatron.flags import COMBINED_SWITCHES, LISTS, MAPPED, RENAMED, RETIRED, SWITCHES
-from raymega.importers.sheet import Cell, Sheet
+from raymega.importers.settings import Setting, Settings
 from raymega.importers.shell import Word
 
 _FLAG = re.compile(r"(--[A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL)
 _MAX_FLAGS = 2000
 
 
-class Flags(Sheet):
-    """A sheet that also has each flag's values one by one."""
+class MegatronFlags(Settings):
+    """Settings that also keep each flag's values as separate words."""
 
-    def __init__(self, draft: Draft, file: str, given: dict[str, tuple[int, list[Word]]], hidden: list[Word]) -> None:
-        super().__init__(draft, file, {name: _cell(*entry) for name, entry in given.items()}, joint=" ")
+    def __init__(
+        self, conversion: Conversion, file: str, given: dict[str, tuple[int, list[Word]]], hidden: list[Word]
+    ) -> None:
+        super().__init__(conversion, file, {name: _setting(*entry) for name, entry in given.items()}, separator=" ")
         self.words = {name: words for name, (_, words) in given.items()}
         self._hidden = hidden
 
@@ -31,7 +33,7 @@ class Flags(Sheet):
         return super().error(name, problem)
 
 
-def read_arguments(draft: Draft, file: str, launch: Launch) -> Flags:
+def read_arguments(conversion: Conversion, file: str, launch: LaunchCommand) -> MegatronFlags:
     given: dict[str, tuple[int, list[Word]]] = {}
     groups, strays = _group(launch.arguments)
     if len(groups) > _MAX_FLAGS:
@@ -40,19 +42,19 @@ def read_arguments(draft: Draft, file: str, launch: Launch) -> Flags:
         name = _spelling(written)
         if name in given:
             old = " ".join([name, *(word.text for word in given[name][1])])
-            draft.note("not needed", old, "it is given again later", given[name][0] or None)
+            conversion.note("not needed", old, "it is given again later", given[name][0] or None)
             if [word.text for word in words] != [word.text for word in given[name][1]]:
-                draft.findings.append(f"{name} is given twice, with different values. The last one counts.")
+                conversion.findings.append(f"{name} is given twice, with different values. The last one counts.")
         given[name] = line, words
     hidden = [word for word in strays if word.unknown]
     for word in strays:
         if word.unknown:
-            draft.note("unknown", word.text, f"any flags in it are left out: {word.unknown}", word.line)
+            conversion.note("unknown", word.text, f"any flags in it are left out: {word.unknown}", word.line)
         else:
-            draft.note("not understood", word.text, "it belongs to no flag", word.line or None)
+            conversion.note("not understood", word.text, "it belongs to no flag", word.line or None)
     if old_flags := [written for written, _, _ in groups if written in RETIRED]:
-        draft.findings.append(f"Today's Megatron-LM refuses {', '.join(old_flags)}. Here the old meaning holds.")
-    return Flags(draft, file, given, hidden)
+        conversion.findings.append(f"Today's Megatron-LM refuses {', '.join(old_flags)}. Here the old meaning holds.")
+    return MegatronFlags(conversion, file, given, hidden)
 
 
 def _spelling(written: str) -> str:
@@ -91,7 +93,9 @@ def _goes_on(name: str, values: list[Word]) -> bool:
     return name.endswith("data-path") and bool(re.fullmatch(r"[\d.]+", values[-1].text))
 
 
-def _cell(line: int, words: list[Word]) -> Cell:
+def _setting(line: int, words: list[Word]) -> Setting:
     unknown = next((word.unknown for word in words if word.unknown), "")
     text = " ".join(word.text for word in words)
-    return Cell(f"{UNFILLED} {text}" if unknown else text if words else True, line or None, unknown=unknown)
+    if unknown:
+        return Setting(f"{UNFILLED} {text}", line or None, unknown=unknown)
+    return Setting(text if words else True, line or None)

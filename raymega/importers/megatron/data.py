@@ -5,33 +5,35 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from raymega.config.check import UNFILLED
-from raymega.importers.megatron.arguments import Flags
-from raymega.importers.sheet import count, number
+from raymega.importers.megatron.arguments import MegatronFlags
+from raymega.importers.settings import count, number
 from raymega.importers.shell import Word
 
 _NAMED = {"bert": "bert", "t5": "t5", "gpt": "gpt", "llama": "gpt"}
 _T5_SPANS = {"task.mean_span": 5.0, "task.max_span": 10}
 
 
-def map_task(sheet: Flags, program: Word) -> str:
+def map_task(settings: MegatronFlags, program: Word) -> str:
     name = PurePosixPath(program.text).name
-    if "--task" in sheet:
-        sheet.choose("--task", "task.kind", {kind: kind for kind in ("bert", "gpt", "t5")}, _infer(sheet) or "gpt")
+    if "--task" in settings:
+        settings.map_choice(
+            "--task", "task.kind", {kind: kind for kind in ("bert", "gpt", "t5")}, _infer(settings) or "gpt"
+        )
     elif kind := next((kind for word, kind in _NAMED.items() if word in name.lower()), None):
-        sheet.draft.map(name, {"task.kind": kind}, program.line or None)
-    elif kind := _infer(sheet):
-        sheet.draft.assume("task.kind", kind, "from the flags; --task names another")
+        settings.conversion.map(name, {"task.kind": kind}, program.line or None)
+    elif kind := _infer(settings):
+        settings.conversion.assume("task.kind", kind, "from the flags; --task names another")
     else:
-        raise sheet.error("--task", "is needed, since no flag tells which model this is; add --task gpt, bert or t5")
-    if sheet.draft.values["task.kind"] == "t5":
+        raise settings.error("--task", "is needed, since no flag tells which model this is; add --task gpt, bert or t5")
+    if settings.conversion.values["task.kind"] == "t5":
         for key, value in _T5_SPANS.items():
-            sheet.draft.assume(key, value, "Megatron's T5 fixes it")
-    return str(sheet.draft.values["task.kind"])
+            settings.conversion.assume(key, value, "Megatron's T5 fixes it")
+    return str(settings.conversion.values["task.kind"])
 
 
-def _infer(sheet: Flags) -> str | None:
+def _infer(settings: MegatronFlags) -> str | None:
     def text(name: str) -> str:
-        return str(sheet.cells[name].value) if name in sheet else ""
+        return str(settings.by_name[name].value) if name in settings else ""
 
     if text("--decoder-seq-length") or text("--decoder-num-layers"):
         return "t5"
@@ -44,48 +46,61 @@ def _infer(sheet: Flags) -> str | None:
     return "gpt" if text("--data-path").endswith("_document") else None
 
 
-def map_data(sheet: Flags, task: str) -> None:
-    _map_length(sheet)
-    _map_paths(sheet)
-    _map_tokenizer(sheet, task)
+def map_data(settings: MegatronFlags, task: str) -> None:
+    _map_length(settings)
+    _map_paths(settings)
+    _map_tokenizer(settings, task)
     if task == "bert":
-        sheet.draft.comments["data.paths"] = "sentences; Megatron drops documents of just one"
+        settings.conversion.comments["data.paths"] = "sentences; Megatron drops documents of just one"
 
 
-def _map_length(sheet: Flags) -> None:
-    name = sheet.first("--seq-length", "--encoder-seq-length")
-    positions = sheet.get("--max-position-embeddings", count) if name not in sheet else None
+def _map_length(settings: MegatronFlags) -> None:
+    name = settings.first("--seq-length", "--encoder-seq-length")
+    positions = settings.get("--max-position-embeddings", count) if name not in settings else None
     if positions is None:
-        sheet.need(name, "data.seq_len", count)
+        settings.require(name, "data.seq_len", count)
         return
-    sheet.draft.assume("data.seq_len", positions, "--seq-length is not set, so this is --max-position-embeddings")
-    sheet.draft.findings.append(f"--seq-length is missing, and Megatron stops without it. {positions} is assumed.")
+    settings.conversion.assume(
+        "data.seq_len", positions, "--seq-length is not set, so this is --max-position-embeddings"
+    )
+    settings.conversion.findings.append(
+        f"--seq-length is missing, and Megatron stops without it. {positions} is assumed."
+    )
 
 
-def _map_paths(sheet: Flags) -> None:
-    name, draft = sheet.first("--data-path", "--train-data-path"), sheet.draft
-    if "--mock-data" in sheet:
-        draft.findings.append("The script trains on random tokens (--mock-data). Give raymega a corpus in data.paths.")
-    if name in sheet:
-        sheet.give(name, _blend(sheet, name))
+def _map_paths(settings: MegatronFlags) -> None:
+    conversion = settings.conversion
+    name = settings.first("--data-path", "--train-data-path")
+    if "--mock-data" in settings:
+        conversion.findings.append(
+            "The script trains on random tokens (--mock-data). Give raymega a corpus in data.paths."
+        )
+    if name in settings:
+        settings.assign(name, _blend(settings, name))
     else:
-        sheet.give("--mock-data" if "--mock-data" in sheet else name, {"data.paths": [UNFILLED]})
-    if "--valid-data-path" in sheet:
-        blend = _blend(sheet, "--valid-data-path")
-        sheet.give("--valid-data-path", {"data.eval_paths": blend["data.paths"]})
+        settings.assign("--mock-data" if "--mock-data" in settings else name, {"data.paths": [UNFILLED]})
+    if "--valid-data-path" in settings:
+        blend = _blend(settings, "--valid-data-path")
+        settings.assign("--valid-data-path", {"data.eval_paths": blend["data.paths"]})
         if "data.weights" in blend and len(blend["data.paths"]) > 1:
-            draft.findings.append("The weights in --valid-data-path are not kept: raymega scores those files by size.")
+            conversion.findings.append(
+                "The weights in --valid-data-path are not kept: raymega scores those files by size."
+            )
     elif name == "--train-data-path":
-        draft.assume("data.split", "100,0,0", "all of --train-data-path is trained on")
+        conversion.assume("data.split", "100,0,0", "all of --train-data-path is trained on")
     else:
-        sheet.take("--split", "data.split", _split, "969,30,1")
+        settings.map("--split", "data.split", _split, "969,30,1")
 
 
-def _blend(sheet: Flags, name: str) -> dict[str, Any]:
+def _blend(settings: MegatronFlags, name: str) -> dict[str, Any]:
     items = []
-    for word in sheet.words[name]:
-        weighted = not word.unknown and re.match(r"[\d.]+\s", word.text)
-        items += word.text.split() if weighted else [f"{UNFILLED} {word.text}" if word.unknown else word.text]
+    for word in settings.words[name]:
+        if word.unknown:
+            items.append(f"{UNFILLED} {word.text}")
+        elif re.match(r"[\d.]+\s", word.text):  # weights and paths in one quoted word
+            items += word.text.split()
+        else:
+            items.append(word.text)
     try:
         weights = [number(item) for item in items[::2]] if len(items) % 2 == 0 else []
     except ValueError:
@@ -100,21 +115,23 @@ def _split(value: Any) -> str:
     return ",".join([*shares, "0", "0"][:3])
 
 
-def _map_tokenizer(sheet: Flags, task: str) -> None:
-    kind = sheet.get("--tokenizer-type", str, "" if task == "gpt" else "BertWordPieceLowerCase")
-    name = sheet.first("--vocab-file", "--tokenizer-model", "--tokenizer-name-or-path")
+def _map_tokenizer(settings: MegatronFlags, task: str) -> None:
+    kind = settings.get("--tokenizer-type", str, "" if task == "gpt" else "BertWordPieceLowerCase")
+    name = settings.first("--vocab-file", "--tokenizer-model", "--tokenizer-name-or-path")
     if kind and not kind.startswith(("Bert", "GPT2")):
-        name = sheet.first("--tokenizer-model", "--tokenizer-name-or-path", "--vocab-file")
-    if kind.startswith("Null") or name not in sheet:
-        sheet.take("--vocab-size", "model.vocab_size", count)
-        sheet.skip("--tokenizer-type", "it has no file; shards made by `raymega prepare` bring their tokenizer")
+        name = settings.first("--tokenizer-model", "--tokenizer-name-or-path", "--vocab-file")
+    if kind.startswith("Null") or name not in settings:
+        settings.map("--vocab-size", "model.vocab_size", count)
+        settings.skip("--tokenizer-type", "it has no file; shards made by `raymega prepare` bring their tokenizer")
         return
-    sheet.path(name, "data.tokenizer")
+    settings.map_path(name, "data.tokenizer")
     if name == "--vocab-file" and kind.startswith("Bert"):
-        sheet.give("--tokenizer-type", {"data.lowercase": "LowerCase" in kind})
-        if "LowerCase" in kind and re.search(r"(?<!un)cased", PurePosixPath(sheet.cells[name].value).name):
-            sheet.draft.findings.append("The vocabulary is named as cased, but the tokenizer lower-cases the text.")
+        settings.assign("--tokenizer-type", {"data.lowercase": "LowerCase" in kind})
+        if "LowerCase" in kind and re.search(r"(?<!un)cased", PurePosixPath(settings.by_name[name].value).name):
+            settings.conversion.findings.append(
+                "The vocabulary is named as cased, but the tokenizer lower-cases the text."
+            )
     elif name == "--vocab-file":
-        sheet.path("--merge-file", "data.merges")
-    sheet.skip("--tokenizer-type", "the kind of tokenizer is read from its file")
-    sheet.skip("--vocab-size", "the tokenizer gives the size")
+        settings.map_path("--merge-file", "data.merges")
+    settings.skip("--tokenizer-type", "the kind of tokenizer is read from its file")
+    settings.skip("--vocab-size", "the tokenizer gives the size")

@@ -5,50 +5,50 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
-from raymega.importers.sheet import Kind, Sheet, count, number, whole
+from raymega.importers.settings import Settings, ValueParser, count, number, whole
 
 
 @dataclass(frozen=True)
-class Direct:
+class DirectFlag:
     """A flag whose value goes to one key."""
 
     key: str
-    kind: Kind
+    parse: ValueParser
     default: Any = None  # Megatron's, where it must be written out
     tasks: str = "bert gpt t5"
 
 
 DIRECT = {
-    "--hidden-size": Direct("model.hidden_size", count),
-    "--num-attention-heads": Direct("model.num_heads", count),
-    "--ffn-hidden-size": Direct("model.ffn_size", count),
-    "--kv-channels": Direct("model.head_size", count),
-    "--decoder-num-layers": Direct("model.num_decoder_layers", count, tasks="t5"),
-    "--hidden-dropout": Direct("model.dropout", number, 0.1),
-    "--attention-dropout": Direct("model.attention_dropout", number, 0.1),
-    "--norm-epsilon": Direct("model.norm_eps", number),
-    "--init-method-std": Direct("model.init_std", number),
-    "--padded-vocab-size": Direct("model.vocab_size", count),
-    "--mask-prob": Direct("task.mask_prob", number, tasks="bert t5"),
-    "--short-seq-prob": Direct("task.short_seq_prob", number, 0.1, tasks="bert t5"),
-    "--vocab-extra-ids": Direct("task.num_sentinels", count, tasks="t5"),
-    "--lr": Direct("optim.lr", number),
-    "--min-lr": Direct("optim.min_lr", number, 0.0),
-    "--lr-warmup-init": Direct("optim.warmup_init_lr", number),
-    "--weight-decay": Direct("optim.weight_decay", number, 0.01),
-    "--clip-grad": Direct("optim.clip_grad", number, 1.0),
-    "--adam-eps": Direct("optim.eps", number),
-    "--seed": Direct("train.seed", whole, 1234),
-    "--tensor-model-parallel-size": Direct("layout.tensor", count, 1),
-    "--pipeline-model-parallel-size": Direct("layout.pipeline", count, 1),
-    "--micro-batch-size": Direct("layout.micro_batch", count),
-    "--num-virtual-stages-per-pipeline-rank": Direct("layout.interleave", count),
-    "--zero-stage": Direct("layout.zero", whole),
-    "--save-interval": Direct("run.checkpoint_every", whole, 0),
-    "--eval-interval": Direct("run.eval_every", whole, 1000),
-    "--log-interval": Direct("run.log_every", count, 100),
-    "--exit-interval": Direct("run.stop_at_step", count),
-    "--exit-duration-in-mins": Direct("run.stop_after_minutes", number),
+    "--hidden-size": DirectFlag("model.hidden_size", count),
+    "--num-attention-heads": DirectFlag("model.num_heads", count),
+    "--ffn-hidden-size": DirectFlag("model.ffn_size", count),
+    "--kv-channels": DirectFlag("model.head_size", count),
+    "--decoder-num-layers": DirectFlag("model.num_decoder_layers", count, tasks="t5"),
+    "--hidden-dropout": DirectFlag("model.dropout", number, 0.1),
+    "--attention-dropout": DirectFlag("model.attention_dropout", number, 0.1),
+    "--norm-epsilon": DirectFlag("model.norm_eps", number),
+    "--init-method-std": DirectFlag("model.init_std", number),
+    "--padded-vocab-size": DirectFlag("model.vocab_size", count),
+    "--mask-prob": DirectFlag("task.mask_prob", number, tasks="bert t5"),
+    "--short-seq-prob": DirectFlag("task.short_seq_prob", number, 0.1, tasks="bert t5"),
+    "--vocab-extra-ids": DirectFlag("task.num_sentinels", count, tasks="t5"),
+    "--lr": DirectFlag("optim.lr", number),
+    "--min-lr": DirectFlag("optim.min_lr", number, 0.0),
+    "--lr-warmup-init": DirectFlag("optim.warmup_init_lr", number),
+    "--weight-decay": DirectFlag("optim.weight_decay", number, 0.01),
+    "--clip-grad": DirectFlag("optim.clip_grad", number, 1.0),
+    "--adam-eps": DirectFlag("optim.eps", number),
+    "--seed": DirectFlag("train.seed", whole, 1234),
+    "--tensor-model-parallel-size": DirectFlag("layout.tensor", count, 1),
+    "--pipeline-model-parallel-size": DirectFlag("layout.pipeline", count, 1),
+    "--micro-batch-size": DirectFlag("layout.micro_batch", count),
+    "--num-virtual-stages-per-pipeline-rank": DirectFlag("layout.interleave", count),
+    "--zero-stage": DirectFlag("layout.zero", whole),
+    "--save-interval": DirectFlag("run.checkpoint_every", whole, 0),
+    "--eval-interval": DirectFlag("run.eval_every", whole, 1000),
+    "--log-interval": DirectFlag("run.log_every", count, 100),
+    "--exit-interval": DirectFlag("run.stop_at_step", count),
+    "--exit-duration-in-mins": DirectFlag("run.stop_after_minutes", number),
 }
 REQUIRED = ("--hidden-size", "--num-attention-heads", "--lr")
 
@@ -190,43 +190,43 @@ MAPPED = (*DIRECT, *SWITCHES, *(name for names in COMBINED for name in names.spl
 _SWITCH_TASKS = {"task.sentence_task": "bert"}
 
 
-def map_direct(sheet: Sheet, task: str) -> None:
+def map_direct(settings: Settings, task: str) -> None:
     for name, flag in DIRECT.items():
         if task not in flag.tasks.split():
-            sheet.skip(name, f"{task} does not read it")
+            settings.skip(name, f"{task} does not read it")
         elif name in REQUIRED:
-            sheet.need(name, flag.key, flag.kind)
-        elif not (flag.key.startswith(("layout.", "run.")) and left_open(sheet, name, flag.key)):
-            sheet.take(name, flag.key, flag.kind, flag.default)
+            settings.require(name, flag.key, flag.parse)
+        elif not (flag.key.startswith(("layout.", "run.")) and left_open(settings, name, flag.key)):
+            settings.map(name, flag.key, flag.parse, flag.default)
     for name, (key, value) in SWITCHES.items():
         if key.startswith("task.") and task != _SWITCH_TASKS.get(key, "gpt"):
-            sheet.skip(name, f"{task} does not read it")
-        elif name in sheet:
-            sheet.give(name, {key: value})
+            settings.skip(name, f"{task} does not read it")
+        elif name in settings:
+            settings.assign(name, {key: value})
 
 
-def left_open(sheet: Sheet, name: str, key: str) -> bool:
+def left_open(settings: Settings, name: str, key: str) -> bool:
     """Account for an unknown value that changes nothing learned, and so need not stop the import."""
-    if name in sheet and sheet.cells[name].unknown:
-        sheet.note("unknown", name, f"{key} keeps raymega's default: {sheet.cells[name].unknown}")
+    if name in settings and settings.by_name[name].unknown:
+        settings.note("unknown", name, f"{key} keeps raymega's default: {settings.by_name[name].unknown}")
         return True
     return False
 
 
-def account_for_rest(sheet: Sheet) -> None:
-    for name in sheet.pending():
-        if name in UNSUPPORTED and UNSUPPORTED[name][0] is not None and _is(sheet, name, UNSUPPORTED[name][0]):
-            sheet.skip(name, "this value switches it off")
+def account_for_rest(settings: Settings) -> None:
+    for name in settings.pending():
+        if name in UNSUPPORTED and UNSUPPORTED[name][0] is not None and _is(settings, name, UNSUPPORTED[name][0]):
+            settings.skip(name, "this value switches it off")
         elif name in UNSUPPORTED:
-            sheet.note("unsupported", name, f"raymega lacks {UNSUPPORTED[name][1]}")
+            settings.note("unsupported", name, f"raymega lacks {UNSUPPORTED[name][1]}")
         elif name in MAPPED:
-            sheet.skip(name, "it has no effect beside the other flags")
+            settings.skip(name, "it has no effect beside the other flags")
         elif why := why_not_needed(name):
-            sheet.skip(name, why)
+            settings.skip(name, why)
         else:
             close = difflib.get_close_matches(name[:80], MAPPED, n=1, cutoff=0.85)
             hint = f"; is it {close[0]}?" if close else ""
-            sheet.note("not understood", name, f"raymega does not know this flag, and leaves it out{hint}")
+            settings.note("not understood", name, f"raymega does not know this flag, and leaves it out{hint}")
 
 
 def why_not_needed(name: str) -> str | None:
@@ -236,8 +236,8 @@ def why_not_needed(name: str) -> str | None:
     return None
 
 
-def _is(sheet: Sheet, name: str, value: float) -> bool:
+def _is(settings: Settings, name: str, value: float) -> bool:
     try:
-        return number(sheet.cells[name].value) == value
+        return number(settings.by_name[name].value) == value
     except ValueError:
         return False

@@ -3,27 +3,27 @@
 import re
 from pathlib import Path
 
-from raymega.importers.draft import Draft
+from raymega.importers.conversion import Conversion
+from raymega.importers.launch_file import LaunchFile
 from raymega.importers.nemo import data, leftovers, model, training
 from raymega.importers.nemo.compose import compose
 from raymega.importers.nemo.interpolate import resolve
-from raymega.importers.sheet import Sheet
-from raymega.importers.source import Source
+from raymega.importers.settings import Settings
 
 
-def matches(source: Source) -> bool:
-    sections = set(re.findall(r"^(trainer|model|defaults|exp_manager):[ \t]*(?:#.*)?$", source.text, re.MULTILINE))
-    return len(sections) >= 2 or ("model" in sections and "micro_batch_size:" in source.text)
+def matches(launch_file: LaunchFile) -> bool:
+    sections = set(re.findall(r"^(trainer|model|defaults|exp_manager):[ \t]*(?:#.*)?$", launch_file.text, re.MULTILINE))
+    return len(sections) >= 2 or ("model" in sections and "micro_batch_size:" in launch_file.text)
 
 
-def convert(source: Source) -> Draft:
-    draft = Draft("nemo")
-    cells, missing = compose(source.text, Path(source.path), draft)
-    sheet = Sheet(draft, source.path, resolve(cells, source.variables, source.path))
-    family = data.map_family(sheet)
-    data.map_data(sheet, family)
-    model.map_model(sheet, family, missing)
-    training.map_training(sheet)
-    training.review_comments(draft, source.text)
-    leftovers.account(sheet)
-    return draft
+def convert(launch_file: LaunchFile) -> Conversion:
+    conversion = Conversion("nemo")
+    by_name, missing = compose(launch_file.text, Path(launch_file.path), conversion)
+    settings = Settings(conversion, launch_file.path, resolve(by_name, launch_file.variables, launch_file.path))
+    family = data.map_family(settings)
+    data.map_data(settings, family)
+    model.map_model(settings, family, missing)
+    training.map_training(settings)
+    training.review_comments(conversion, launch_file.text)
+    leftovers.account(settings)
+    return conversion

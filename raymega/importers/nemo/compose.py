@@ -1,4 +1,7 @@
-"""Hydra's `defaults` list: one flat mapping from a file and those that it includes."""
+"""Hydra's `defaults` list: one flat mapping from a file and those that it includes.
+
+`OmegaConf.merge` is not used, since it would lose the file and line of each setting, which the report gives.
+"""
 
 import re
 from dataclasses import dataclass, field
@@ -8,8 +11,8 @@ from typing import Any
 from raymega.config.decode import flatten
 from raymega.config.load import MAX_BYTES, MAX_VALUES, parse_yaml
 from raymega.errors import UserError
-from raymega.importers.draft import Draft
-from raymega.importers.sheet import Cell
+from raymega.importers.conversion import Conversion
+from raymega.importers.settings import Setting
 from raymega.storage.text import read_text
 
 MAX_INCLUDES = 32
@@ -24,53 +27,59 @@ class Include:
     optional: bool
 
 
-def compose(text: str, path: Path, draft: Draft) -> tuple[dict[str, Cell], list[Include]]:
+def compose(text: str, path: Path, conversion: Conversion) -> tuple[dict[str, Setting], list[Include]]:
     """Return every setting by its dotted key, and the includes that were not found."""
-    composer = _Composer(path, draft)
+    composer = _Composer(path, conversion)
     composer.add(text, path, "")
-    return composer.cells, composer.missing
+    return composer.by_name, composer.missing
 
 
 @dataclass
 class _Composer:
     root: Path
-    draft: Draft
-    cells: dict[str, Cell] = field(default_factory=dict)
+    conversion: Conversion
+    by_name: dict[str, Setting] = field(default_factory=dict)
     missing: list[Include] = field(default_factory=list)
     includes: int = 0
 
     def add(self, text: str, path: Path, package: str) -> None:
         data, lines = parse_yaml(text, str(path))
         data = {} if data is None else data
-        if not isinstance(data, dict) or not isinstance(defaults := data.pop("defaults", None) or [], list):
+        defaults = (data.pop("defaults", None) or []) if isinstance(data, dict) else None
+        if not isinstance(defaults, list):
             raise UserError(f"{path} is not a Hydra config: write a mapping, in which `defaults` is a list")
-        file, line = "" if path == self.root else path.name, lines.get("defaults")
-        own = {_join(package, key): Cell(value, lines.get(key), file) for key, value in flatten(data).items()}
+        file = "" if path == self.root else path.name
+        line = lines.get("defaults")
+        own = {_join(package, key): Setting(value, lines.get(key), file) for key, value in flatten(data).items()}
         for item in defaults if "_self_" in defaults else [*defaults, "_self_"]:
             if item == "_self_":
-                self.cells |= own
+                self.by_name |= own
             else:
                 self._include(item, path, package, line)
-        if len(self.cells) > MAX_VALUES:
+        if len(self.by_name) > MAX_VALUES:
             raise UserError(f"{path} and its includes hold over {MAX_VALUES:,} settings; is it the right file?")
 
     def _include(self, item: Any, parent: Path, package: str, line: int | None) -> None:
-        place = f"{parent}, line {line}"
-        label, line = f"defaults: {str(item).strip('{}')}".replace("'", ""), line if parent == self.root else None
-        if (include := _parse(item, package, place)) is None:
-            return self.draft.note("not needed", label, "it selects no file, or only configures Hydra", line)
+        where = f"{parent}, line {line}"
+        label = f"defaults: {str(item).strip('{}')}".replace("'", "")
+        if parent != self.root:
+            line = None  # the report's lines are those of the imported file
+        if (include := _parse(item, package, where)) is None:
+            return self.conversion.note("not needed", label, "it selects no file, or only configures Hydra", line)
         self.includes += 1
         if self.includes > MAX_INCLUDES:
-            raise UserError(f"{place}: there are over {MAX_INCLUDES} includes; does a file include itself?")
+            raise UserError(f"{where}: there are over {MAX_INCLUDES} includes; does a file include itself?")
         if (path := self._find(include.name, parent.parent)) is None:
             if include.optional:
-                return self.draft.note("not needed", label, "it is optional, and was not found", line)
+                return self.conversion.note("not needed", label, "it is optional, and was not found", line)
             self.missing.append(include)
-            return self.draft.note("unknown", label, f"{include.name}.yaml was not found beside {parent.name}", line)
+            return self.conversion.note(
+                "unknown", label, f"{include.name}.yaml was not found beside {parent.name}", line
+            )
         text = read_text(path, limit=MAX_BYTES, what="included config")
         header = None if include.placed else _PACKAGE.search(text)
         mount = _mount("", header[1]) if header and header[1] != "_group_" else include.package
-        self.draft.note("mapped", label, f"{path.name} is read into {mount or 'the top level'}", line)
+        self.conversion.note("mapped", label, f"{path.name} is read into {mount or 'the top level'}", line)
         self.add(text, path, mount)
 
     def _find(self, name: str, folder: Path) -> Path | None:
@@ -82,7 +91,7 @@ class _Composer:
         return None
 
 
-def _parse(item: Any, package: str, place: str) -> Include | None:
+def _parse(item: Any, package: str, where: str) -> Include | None:
     """Read `name`, `name@package` or `[optional] group@package: name`."""
     if isinstance(item, dict) and len(item) == 1:
         [(head, option)] = item.items()
@@ -91,7 +100,7 @@ def _parse(item: Any, package: str, place: str) -> Include | None:
     else:
         head, option = item, ""
     if not isinstance(head, str) or not head.split() or isinstance(option, list | dict):
-        raise UserError(f"{place}: {item!r} in `defaults` is not understood; write `group@package: name`")
+        raise UserError(f"{where}: {item!r} in `defaults` is not understood; write `group@package: name`")
     *words, target = head.split()
     group, placed, mount = target.partition("@")
     if group.startswith("hydra/"):

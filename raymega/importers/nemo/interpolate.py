@@ -9,7 +9,7 @@ from typing import Any
 from raymega.config.check import UNFILLED
 from raymega.config.load import MAX_VALUES, parse_yaml
 from raymega.errors import UserError
-from raymega.importers.sheet import Cell, number
+from raymega.importers.settings import Setting, number
 
 MAX_DEPTH = 32
 MAX_EXPANDED = 2**22  # characters, over the whole file
@@ -25,30 +25,30 @@ _ARITHMETIC: dict[str, Callable[[float, float], float]] = {
 }
 
 
-def resolve(cells: Mapping[str, Cell], variables: Mapping[str, str], file: str) -> dict[str, Cell]:
-    """Return `cells` with their interpolations worked out. A variable named like a key overrides that key."""
-    given = dict(cells)
+def resolve(by_name: Mapping[str, Setting], variables: Mapping[str, str], file: str) -> dict[str, Setting]:
+    """Return the settings with their interpolations worked out. A variable named like a key overrides that key."""
+    given = dict(by_name)
     for name, text in variables.items():
-        if name in cells or name.startswith(("model.", "trainer.", "exp_manager.")):
-            given[name] = Cell(parse_yaml(text, f"--var {name}")[0], file="--var")
+        if name in by_name or name.startswith(("model.", "trainer.", "exp_manager.")):
+            given[name] = Setting(parse_yaml(text, f"--var {name}")[0], file="--var")
     resolver = _Resolver(_copy_sections(given), variables, file)
-    return {key: resolver.cell(key) for key in resolver.raw}
+    return {key: resolver.setting(key) for key in resolver.raw}
 
 
-def _copy_sections(cells: dict[str, Cell]) -> dict[str, Cell]:
+def _copy_sections(by_name: dict[str, Setting]) -> dict[str, Setting]:
     """Replace `decoder: ${.encoder}` by a reference to each of the encoder's keys."""
     sections: dict[str, list[str]] = {}
-    for key in cells:
+    for key in by_name:
         for dot in re.finditer(r"\.", key):
             sections.setdefault(key[: dot.start()], []).append(key)
-    copied: dict[str, Cell] = {}
-    for key, cell in cells.items():
-        match = _INNERMOST.fullmatch(cell.value) if isinstance(cell.value, str) else None
+    copied: dict[str, Setting] = {}
+    for key, setting in by_name.items():
+        match = _INNERMOST.fullmatch(setting.value) if isinstance(setting.value, str) else None
         if match and (section := _absolute(match[1], key)) in sections and len(copied) < MAX_VALUES:
             for inner in sections[section]:
-                copied.setdefault(key + inner.removeprefix(section), replace(cell, value=f"${{{inner}}}"))
+                copied.setdefault(key + inner.removeprefix(section), replace(setting, value=f"${{{inner}}}"))
         else:
-            copied[key] = cell
+            copied[key] = setting
     return copied
 
 
@@ -59,16 +59,16 @@ def _absolute(reference: str, key: str) -> str:
 
 
 class _Resolver:
-    def __init__(self, raw: dict[str, Cell], variables: Mapping[str, str], file: str) -> None:
+    def __init__(self, raw: dict[str, Setting], variables: Mapping[str, str], file: str) -> None:
         self.raw, self._variables, self._file = raw, variables, file
-        self._done: dict[str, Cell] = {}
+        self._done: dict[str, Setting] = {}
         self._active: list[str] = []
         self._expanded = 0
 
-    def cell(self, key: str) -> Cell:
+    def setting(self, key: str) -> Setting:
         if key not in self._done:
             if key in self._active or len(self._active) > MAX_DEPTH:
-                return Cell(UNFILLED, unknown=f"{key} refers to itself, or through over {MAX_DEPTH} others; set it")
+                return Setting(UNFILLED, unknown=f"{key} refers to itself, or through over {MAX_DEPTH} others; set it")
             self._active.append(key)
             gaps: list[str] = []
             value = self._value(self.raw[key].value, key, gaps)
@@ -103,7 +103,7 @@ class _Resolver:
 
     def _look_up(self, name: str, gaps: list[str]) -> Any:
         if name in self.raw:
-            found = self.cell(name)
+            found = self.setting(name)
             gaps += [found.unknown] if found.unknown else []
             return found.value
         if name in self._variables:
@@ -126,5 +126,6 @@ class _Resolver:
         return int(result) if result.is_integer() else result
 
     def _error(self, problem: str) -> UserError:
-        cell = self.raw[key := self._active[-1]]
-        return UserError(f"{cell.file or self._file}, line {cell.line}: {key} {problem}; write the value out")
+        key = self._active[-1]
+        setting = self.raw[key]
+        return UserError(f"{setting.file or self._file}, line {setting.line}: {key} {problem}; write the value out")

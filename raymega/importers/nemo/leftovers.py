@@ -1,6 +1,6 @@
 """NeMo's settings that give raymega no value, and why."""
 
-from raymega.importers.sheet import Sheet, switch
+from raymega.importers.settings import Settings, switch
 
 _MODEL = r"model\.(encoder\.|decoder\.)?"
 _REASONS = (
@@ -58,7 +58,7 @@ _REASONS = (
 )
 
 
-def account(sheet: Sheet) -> None:
-    if sheet.get("model.fp8_hybrid", switch, False) and not sheet.get("model.fp8", switch, False):
-        sheet.draft.findings.append("model.fp8_hybrid does nothing, since model.fp8 is off.")
-    sheet.close(_REASONS)
+def account(settings: Settings) -> None:
+    if settings.get("model.fp8_hybrid", switch, False) and not settings.get("model.fp8", switch, False):
+        settings.conversion.findings.append("model.fp8_hybrid does nothing, since model.fp8 is off.")
+    settings.finish(_REASONS)

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from raymega.importers.nemo.compose import Include
-from raymega.importers.sheet import Sheet, count, number, switch, whole
+from raymega.importers.settings import Settings, count, number, switch, whole
 
 _ENCODER, _DECODER = "model.encoder.", "model.decoder."
 _STYLES = {"gpt": "gpt2", "bert": "megatron-bert", "t5": "ul2", "ul2": "ul2"}  # NeMo's T5 is scaled like its UL2
@@ -42,127 +42,144 @@ _FIXED = (
 )
 
 
-def map_model(sheet: Sheet, family: str, missing: list[Include]) -> None:
+def map_model(settings: Settings, family: str, missing: list[Include]) -> None:
     denoising = family in ("t5", "ul2")
     # Early T5 configs describe both stacks at once, directly under `model`.
-    stack = _ENCODER if denoising and "model.num_layers" not in sheet else "model."
-    defaults = _stand_ins(sheet, stack, missing)
-    sheet.draft.assume("model.style", _STYLES[family], "the nearest to NeMo's model")
-    _map_shape(sheet, stack, defaults)
-    _map_block(sheet, stack, defaults)
-    _map_positions(sheet, stack, defaults)
-    _map_recompute(sheet, stack)
+    stack = _ENCODER if denoising and "model.num_layers" not in settings else "model."
+    defaults = _defaults(settings, stack, missing)
+    settings.conversion.assume("model.style", _STYLES[family], "the nearest to NeMo's model")
+    _map_shape(settings, stack, defaults)
+    _map_block(settings, stack, defaults)
+    _map_positions(settings, stack, defaults)
+    _map_recompute(settings, stack)
     for name, kind, supported, lacking in _FIXED:
-        sheet.only(sheet.first(stack + name, f"model.{name}"), kind, supported, lacking)
+        settings.expect(settings.first(stack + name, f"model.{name}"), kind, supported, lacking)
     if denoising:
-        _map_decoder(sheet, stack)
-        _map_embeddings(sheet)
+        _map_decoder(settings, stack)
+        _map_embeddings(settings)
     else:
-        sheet.take("model.share_embeddings_and_output_weights", "model.tied_head", switch)
-    _review_missing(sheet, stack, missing)
+        settings.map("model.share_embeddings_and_output_weights", "model.tied_head", switch)
+    _review_missing(settings, stack, missing)
 
 
-def _stand_ins(sheet: Sheet, stack: str, missing: list[Include]) -> dict[str, Any]:
+def _defaults(settings: Settings, stack: str, missing: list[Include]) -> dict[str, Any]:
     """Return values for the keys that the file lacks. The shape has them only in place of a missing include."""
     names = [include.name for include in missing if stack.startswith(f"{include.package}.".lstrip("."))]
     if not names:
         return {key: value for key, value in _BASE.items() if key not in _SIZES}
-    titles = [str(sheet.cells[key].value) for key in ("exp_manager.name", "name") if key in sheet]
+    titles = [str(settings.by_name[key].value) for key in ("exp_manager.name", "name") if key in settings]
     depth = re.search(r"(?<![a-z])nl(\d{1,3})(?!\d)", " ".join([*names, *titles]))  # T5's way to name a depth
-    return _BASE | (_UL2 if "ul2" in names[0].lower() else {}) | ({"num_layers": int(depth[1])} if depth else {})
+    defaults = dict(_BASE)
+    if "ul2" in names[0].lower():
+        defaults |= _UL2
+    if depth:
+        defaults["num_layers"] = int(depth[1])
+    return defaults
 
 
-def _review_missing(sheet: Sheet, stack: str, missing: list[Include]) -> None:
+def _review_missing(settings: Settings, stack: str, missing: list[Include]) -> None:
     if not missing:
         return
     keys = _SIZES | {"ffn_hidden_size": "ffn_size", "normalization": "norm", "position_embedding_type": "positions"}
     keys |= {"activation": "activation", "bias": "bias"}
-    guesses = [f"{key}={sheet.draft.values[f'model.{key}']}" for name, key in keys.items() if stack + name not in sheet]
-    sheet.draft.findings.append(
+    guesses = [
+        f"{key}={settings.conversion.values[f'model.{key}']}"
+        for name, key in keys.items()
+        if stack + name not in settings
+    ]
+    settings.conversion.findings.append(
         f"{', '.join(dict.fromkeys(f'{include.name}.yaml' for include in missing))} is missing, so all that it sets is "
         f"assumed, from NeMo's base config and the job's names{': ' if guesses else ''}{', '.join(guesses)}. "
         "Put it beside this file and import again, or check those values."
     )
     for name, key in _SIZES.items():
-        if stack + name not in sheet:
-            sheet.draft.comments[f"model.{key}"] = "assumed: the included file is missing"
+        if stack + name not in settings:
+            settings.conversion.comments[f"model.{key}"] = "assumed: the included file is missing"
 
 
-def _map_shape(sheet: Sheet, stack: str, defaults: dict[str, Any]) -> None:
+def _map_shape(settings: Settings, stack: str, defaults: dict[str, Any]) -> None:
     for name, key in _SIZES.items():
         if name in defaults:
-            sheet.take(stack + name, f"model.{key}", count, defaults[name])
+            settings.map(stack + name, f"model.{key}", count, defaults[name])
         else:
-            sheet.need(stack + name, f"model.{key}", count)
-    sheet.take(f"{stack}ffn_hidden_size", "model.ffn_size", count, 4 * sheet.draft.values["model.hidden_size"])
-    sheet.take(f"{stack}kv_channels", "model.head_size", count)
-    sheet.take(f"{stack}num_query_groups", "model.num_kv_heads", count)
+            settings.require(stack + name, f"model.{key}", count)
+    settings.map(
+        f"{stack}ffn_hidden_size", "model.ffn_size", count, 4 * settings.conversion.values["model.hidden_size"]
+    )
+    settings.map(f"{stack}kv_channels", "model.head_size", count)
+    settings.map(f"{stack}num_query_groups", "model.num_kv_heads", count)
 
 
-def _map_block(sheet: Sheet, stack: str, defaults: dict[str, Any]) -> None:
-    sheet.choose(f"{stack}normalization", "model.norm", _NORMS, defaults["normalization"])
+def _map_block(settings: Settings, stack: str, defaults: dict[str, Any]) -> None:
+    settings.map_choice(f"{stack}normalization", "model.norm", _NORMS, defaults["normalization"])
     placements = {"pre_ln": "pre", "post_ln": "post"}
-    sheet.choose(f"{stack}transformer_block_type", "model.norm_placement", placements, "pre_ln")
+    settings.map_choice(f"{stack}transformer_block_type", "model.norm_placement", placements, "pre_ln")
     # The fused kernel computes the tanh form of GELU.
-    tanh = sheet.get(f"{stack}bias_activation_fusion", switch, True) or sheet.get(f"{stack}openai_gelu", switch, False)
+    tanh = settings.get(f"{stack}bias_activation_fusion", switch, True) or settings.get(
+        f"{stack}openai_gelu", switch, False
+    )
     activations = {"gelu": "gelu_tanh" if tanh else "gelu", "relu": "relu"} | _GATED
-    sheet.choose(f"{stack}activation", "model.activation", activations, defaults["activation"])
-    bias = sheet.take(f"{stack}bias", "model.bias", switch, defaults["bias"])
-    if sheet.get(f"{stack}qkv_bias", switch, False) and not bias:
-        sheet.note("unsupported", f"{stack}qkv_bias", "model.bias covers all of a block's matrices, or none")
-    sheet.take(f"{stack}layernorm_epsilon", "model.norm_eps", number, 1e-5)
-    sheet.take(f"{stack}hidden_dropout", "model.dropout", number, 0.1)
-    sheet.take(f"{stack}attention_dropout", "model.attention_dropout", number, 0.1)
-    sheet.take(f"{stack}init_method_std", "model.init_std", number, 0.02)
-    sheet.take(f"{stack}use_scaled_init_method", "model.scaled_init", switch)
-    sheet.take(f"{stack}normalize_attention_scores", "model.scale_attention", switch, True)
+    settings.map_choice(f"{stack}activation", "model.activation", activations, defaults["activation"])
+    bias = settings.map(f"{stack}bias", "model.bias", switch, defaults["bias"])
+    if settings.get(f"{stack}qkv_bias", switch, False) and not bias:
+        settings.note("unsupported", f"{stack}qkv_bias", "model.bias covers all of a block's matrices, or none")
+    settings.map(f"{stack}layernorm_epsilon", "model.norm_eps", number, 1e-5)
+    settings.map(f"{stack}hidden_dropout", "model.dropout", number, 0.1)
+    settings.map(f"{stack}attention_dropout", "model.attention_dropout", number, 0.1)
+    settings.map(f"{stack}init_method_std", "model.init_std", number, 0.02)
+    settings.map(f"{stack}use_scaled_init_method", "model.scaled_init", switch)
+    settings.map(f"{stack}normalize_attention_scores", "model.scale_attention", switch, True)
 
 
-def _map_positions(sheet: Sheet, stack: str, defaults: dict[str, Any]) -> None:
-    sheet.choose(f"{stack}position_embedding_type", "model.positions", _POSITIONS, defaults["position_embedding_type"])
-    positions = sheet.draft.values["model.positions"]
+def _map_positions(settings: Settings, stack: str, defaults: dict[str, Any]) -> None:
+    settings.map_choice(
+        f"{stack}position_embedding_type", "model.positions", _POSITIONS, defaults["position_embedding_type"]
+    )
+    positions = settings.conversion.values["model.positions"]
     if positions == "learned":
-        sheet.take("model.max_position_embeddings", "model.max_positions", count)
+        settings.map("model.max_position_embeddings", "model.max_positions", count)
     elif positions == "rotary":
-        sheet.take(f"{stack}rotary_base", "model.rotary_base", number)
-        sheet.only(f"{stack}rotary_percentage", number, 1, "rotary positions cover the whole head")
+        settings.map(f"{stack}rotary_base", "model.rotary_base", number)
+        settings.expect(f"{stack}rotary_percentage", number, 1, "rotary positions cover the whole head")
     else:
-        sheet.take(f"{stack}relative_attention_num_buckets", "model.relative_buckets", count, 32)
-        sheet.take(f"{stack}relative_attention_max_distance", "model.relative_max_distance", count, 128)
-        if sheet.get(f"{stack}apply_query_key_layer_scaling", switch, True):
-            sheet.draft.findings.append(
+        settings.map(f"{stack}relative_attention_num_buckets", "model.relative_buckets", count, 32)
+        settings.map(f"{stack}relative_attention_max_distance", "model.relative_max_distance", count, 128)
+        if settings.get(f"{stack}apply_query_key_layer_scaling", switch, True):
+            settings.conversion.findings.append(
                 "With apply_query_key_layer_scaling, which is on by default, NeMo multiplies the relative position "
                 "bias by each layer's number as a side effect. Here every layer sees the same bias."
             )
 
 
-def _map_recompute(sheet: Sheet, stack: str) -> None:
+def _map_recompute(settings: Settings, stack: str) -> None:
     name = f"{stack}activations_checkpoint_"
-    method = sheet.get(f"{name}method", str)
-    granularity = sheet.get(f"{name}granularity", str, "full" if method else None)
-    if granularity == "full" and method == "block" and sheet.get(f"{name}num_layers", whole) == 0:
-        sheet.give(f"{name}num_layers", {"layout.recompute": "none"})
+    method = settings.get(f"{name}method", str)
+    granularity = settings.get(f"{name}granularity", str, "full" if method else None)
+    if granularity == "full" and method == "block" and settings.get(f"{name}num_layers", whole) == 0:
+        settings.assign(f"{name}num_layers", {"layout.recompute": "none"})
     elif granularity in ("full", "selective"):
-        sheet.give(sheet.first(f"{name}granularity", f"{name}method"), {"layout.recompute": granularity})
+        settings.assign(settings.first(f"{name}granularity", f"{name}method"), {"layout.recompute": granularity})
 
 
-def _map_decoder(sheet: Sheet, stack: str) -> None:
+def _map_decoder(settings: Settings, stack: str) -> None:
     """The decoder has its own depth, and shares the encoder's other settings."""
-    sheet.take(f"{_DECODER}num_layers", "model.num_decoder_layers", count)
-    for name in sheet.pending(_DECODER):
+    settings.map(f"{_DECODER}num_layers", "model.num_decoder_layers", count)
+    for name in settings.pending(_DECODER):
         twin = stack + name.removeprefix(_DECODER)
-        if twin in sheet.cells and sheet.cells[twin].value == sheet.cells[name].value:
-            sheet.skip(name, "it equals the encoder's, which serves both")
-        elif name in sheet and not re.search(r"activations_checkpoint|fusion|persist|onnx|perceiver", name):
-            sheet.note("unsupported", name, "the decoder takes the encoder's value; only its depth may differ")
+        if twin in settings.by_name and settings.by_name[twin].value == settings.by_name[name].value:
+            settings.skip(name, "it equals the encoder's, which serves both")
+        elif name in settings and not re.search(r"activations_checkpoint|fusion|persist|onnx|perceiver", name):
+            settings.note("unsupported", name, "the decoder takes the encoder's value; only its depth may differ")
 
 
-def _map_embeddings(sheet: Sheet) -> None:
-    values = sheet.draft.values
-    sheet.take("model.share_decoder_tokens_head_embeddings", "model.tied_head", switch, True)
-    sheet.only("model.share_token_embeddings", switch, True, "the encoder and the decoder share one embedding")
-    sheet.only("model.embedding_dropout", number, values["model.dropout"], "embeddings take model.dropout")
-    sheet.only("model.embedding_init_method_std", number, values["model.init_std"], "embeddings take model.init_std")
-    if sheet.get("model.tokens_head_bias", switch, True):
-        sheet.note("unsupported", "model.tokens_head_bias", "the output layer has no bias")
-    sheet.skip("model.tokens_head_bias", "the output layer has no bias")
+def _map_embeddings(settings: Settings) -> None:
+    values = settings.conversion.values
+    settings.map("model.share_decoder_tokens_head_embeddings", "model.tied_head", switch, True)
+    settings.expect("model.share_token_embeddings", switch, True, "the encoder and the decoder share one embedding")
+    settings.expect("model.embedding_dropout", number, values["model.dropout"], "embeddings take model.dropout")
+    settings.expect(
+        "model.embedding_init_method_std", number, values["model.init_std"], "embeddings take model.init_std"
+    )
+    if settings.get("model.tokens_head_bias", switch, True):
+        settings.note("unsupported", "model.tokens_head_bias", "the output layer has no bias")
+    settings.skip("model.tokens_head_bias", "the output layer has no bias")

@@ -3,8 +3,9 @@
 import operator
 import re
 from collections.abc import Callable
+from functools import partial
 
-from raymega.importers.shell.state import State
+from raymega.importers.shell.state import ShellState
 from raymega.importers.shell.tokens import MAX_NESTING
 
 _TOKEN = re.compile(r"\d[\w#.]*|[A-Za-z_]\w*|\+\+|--|\*\*|<<|>>|&&|\|\||[-+*/%<>=!]=|\S")
@@ -12,6 +13,16 @@ _TOKEN = re.compile(r"\d[\w#.]*|[A-Za-z_]\w*|\+\+|--|\*\*|<<|>>|&&|\|\||[-+*/%<>
 
 class Incalculable(Exception):
     """The expression has no known value. The message says why."""
+
+
+def _wrap_int64(value: int) -> int:
+    return (int(value) + 2**63) % 2**64 - 2**63
+
+
+def _base_of(digits: str) -> int:
+    if digits.startswith("0x"):
+        return 16
+    return 8 if digits.startswith("0") else 10
 
 
 def _divide(a: int, b: int) -> int:
@@ -37,7 +48,7 @@ _UNARY |= {"--": int, "++": int}
 _ASSIGNMENTS = ("=", "+=", "-=", "*=", "/=", "%=")
 
 
-def calculate(state: State, text: str) -> str:
+def calculate(state: ShellState, text: str) -> str:
     """Return the value of an expression whose `$` expansions are done, or an unknown."""
     try:
         return str(_Expression(state, text, 0).value())
@@ -49,10 +60,11 @@ def calculate(state: State, text: str) -> str:
 
 
 class _Expression:
-    def __init__(self, state: State, text: str, depth: int) -> None:
+    def __init__(self, state: ShellState, text: str, depth: int) -> None:
         if why := state.why(text):
             raise Incalculable(why)
-        self.state, self.depth = state, depth
+        self.state = state
+        self.depth = depth
         self.tokens = ["", "", *reversed(_TOKEN.findall(text))]
         state.spend(len(self.tokens) // 4)
 
@@ -87,15 +99,16 @@ class _Expression:
             raise Incalculable(f"the arithmetic on line {self.state.line} nests over {MAX_NESTING} deep")
         result = read()
         self.depth -= 1
-        return (int(result) + 2**63) % 2**64 - 2**63
+        return _wrap_int64(result)
 
     def _binary(self, least: int) -> int:
         left = self._nested(self._operand)
         while self.tokens[-1] in _BINARY and _BINARY[self.tokens[-1]][0] >= least:
             name = self.tokens.pop()
             level, function = _BINARY[name]
-            right = self._nested(lambda: self._binary(level + (name != "**")))  # noqa: B023
-            left = (int(function(left, right)) + 2**63) % 2**64 - 2**63
+            right_level = level if name == "**" else level + 1  # only `**` associates to the right
+            right = self._nested(partial(self._binary, right_level))
+            left = _wrap_int64(function(left, right))
         return left
 
     def _operand(self) -> int:
@@ -112,11 +125,12 @@ class _Expression:
         if token.isidentifier():
             return self._variable(token)
         base, _, digits = token.rpartition("#")
-        return int(digits, int(base) if base else 16 if digits[:2] == "0x" else 8 if digits[:1] == "0" else 10)
+        return int(digits, int(base) if base else _base_of(digits))
 
     def _variable(self, name: str) -> int:
         if self.tokens[-1] in _ASSIGNMENTS:
-            sign, right = self.tokens.pop()[:-1], self._binary(0)
+            sign = self.tokens.pop()[:-1]
+            right = self._binary(0)
             return self._store(name, _BINARY[sign][1](self._load(name), right) if sign else right)
         value = self._load(name)
         if self.tokens[-1] in ("++", "--"):
@@ -128,6 +142,6 @@ class _Expression:
         return _Expression(self.state, self.state.unset(name) if text is None else text, self.depth + 1).value()
 
     def _store(self, name: str, value: int) -> int:
-        value = (value + 2**63) % 2**64 - 2**63
+        value = _wrap_int64(value)
         self.state.set(name, str(value))
         return value

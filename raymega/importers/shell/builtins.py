@@ -6,14 +6,14 @@ from collections.abc import Callable
 from raymega.importers.shell.arithmetic import calculate
 from raymega.importers.shell.conditions import single_bracket
 from raymega.importers.shell.expansion import expand, fields, index_of, unescape
-from raymega.importers.shell.state import State, Status, array
+from raymega.importers.shell.state import ExitStatus, ShellState, array
 from raymega.importers.shell.tokens import tokenize
 
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(?:\[([^\]]*)\])?(\+?)=(.*)", re.DOTALL | re.ASCII)
 DECLARATIONS = ("export", "declare", "typeset", "local", "readonly")
 
 
-def assign(state: State, raw: str) -> None:
+def assign(state: ShellState, raw: str) -> None:
     found = ASSIGNMENT.fullmatch(raw)
     assert found
     name, subscript, plus, value = found.groups()
@@ -33,9 +33,9 @@ def assign(state: State, raw: str) -> None:
         state.set(name, (old.get(key, "") if plus else "") + expand(state, value), key)
 
 
-def run_builtin(state: State, words: list[str], given: str | None) -> Status | None:
+def run_builtin(state: ShellState, words: list[str], given: str | None) -> ExitStatus | None:
     """Carry out a command that changes variables or decides something. `given` is its input, if that is known."""
-    name, arguments = words[0], words[1:]
+    name, *arguments = words
     if name in ("[", "test"):
         return single_bracket(state, arguments[:-1] if name == "[" else arguments)
     if name in ("true", ":", "false"):
@@ -59,7 +59,7 @@ def run_builtin(state: State, words: list[str], given: str | None) -> Status | N
     return True
 
 
-def _read(state: State, words: list[str], given: str | None) -> Status:
+def _read(state: ShellState, words: list[str], given: str | None) -> ExitStatus:
     names = [word for word in words[1:] if word.isidentifier()]
     if words[0] == "read" and given is not None and len(names) == 1 and "-d" in words:
         state.set(names[0], (given if "-r" in words else given.replace("\\\n", "")).strip())
@@ -70,9 +70,9 @@ def _read(state: State, words: list[str], given: str | None) -> Status:
     return why
 
 
-def output_of(state: State, words: list[str], given: str | None, read: Callable[[str], str | None]) -> str | None:
+def output_of(state: ShellState, words: list[str], given: str | None, read: Callable[[str], str | None]) -> str | None:
     """Return what a command prints, for the few with which scripts write their JSON files."""
-    name, arguments = words[0], words[1:]
+    name, *arguments = words
     if name == "echo":
         option = arguments.pop(0) if arguments and re.fullmatch(r"-[neE]+", arguments[0]) else ""
         text = " ".join(arguments) + ("" if "n" in option else "\n")
@@ -84,12 +84,14 @@ def output_of(state: State, words: list[str], given: str | None, read: Callable[
     if name == "sed":
         edits = [word for word in arguments if re.match(r"s[/|#@,]", word)]
         files = [word for word in arguments if word not in edits and word != "-e"]
-        source = given if not files else read(files[0]) if len(files) == 1 else None
-        return None if source is None else _sed(state, edits, source)
+        if len(files) > 1:
+            return None
+        template = read(files[0]) if files else given
+        return None if template is None else _sed(state, edits, template)
     return None
 
 
-def _sed(state: State, edits: list[str], text: str) -> str | None:
+def _sed(state: ShellState, edits: list[str], text: str) -> str | None:
     """Fill in a template. Only the replacement of one plain name is followed."""
     for edit in edits:
         parts = edit.split(edit[1])

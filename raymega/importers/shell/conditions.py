@@ -6,26 +6,28 @@ from fnmatch import fnmatchcase
 
 from raymega.importers.shell.arithmetic import calculate
 from raymega.importers.shell.expansion import expand
-from raymega.importers.shell.state import MARK, State, Status
+from raymega.importers.shell.state import MARK, ExitStatus, ShellState
 from raymega.importers.shell.tokens import MAX_NESTING, tokenize
 
 _NUMERIC = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 _BINARY = {"=", "==", "!=", "=~", "<", ">", "-nt", "-ot", "-ef", *_NUMERIC}
 
 
-def negate(status: Status) -> Status:
+def negate(status: ExitStatus) -> ExitStatus:
     return status if isinstance(status, str) else not status
 
 
-def both(left: Status, right: Status) -> Status:
-    return False if left is False or right is False else right if left is True else left
+def both(left: ExitStatus, right: ExitStatus) -> ExitStatus:
+    if left is False or right is False:
+        return False
+    return right if left is True else left
 
 
-def either(left: Status, right: Status) -> Status:
+def either(left: ExitStatus, right: ExitStatus) -> ExitStatus:
     return negate(both(negate(left), negate(right)))
 
 
-def matches(state: State, text: str, raw_pattern: str) -> Status:
+def matches(state: ShellState, text: str, raw_pattern: str) -> ExitStatus:
     pattern = expand(state, raw_pattern)
     if pattern == raw_pattern == "*":
         return True
@@ -35,24 +37,29 @@ def matches(state: State, text: str, raw_pattern: str) -> Status:
     return state.why(text + pattern) or (text == pattern if literal else fnmatchcase(text, pattern))
 
 
-def double_bracket(state: State, inside: str) -> Status:
+def double_bracket(state: ShellState, inside: str) -> ExitStatus:
     if "=~" in inside:
         return f"the regular expression on line {state.line} is not interpreted"
     words = []
     for token in tokenize(inside, state.line):
-        words += [token.operator, token.text] if token.operator else [token.text] * (token.text != "\n")
-    return _Test(state, words, raw=True).status()
+        if token.operator:
+            words += [token.operator, token.text]
+        elif token.text != "\n":
+            words.append(token.text)
+    return _TestExpression(state, words, raw=True).status()
 
 
-def single_bracket(state: State, words: list[str]) -> Status:
-    return _Test(state, words, raw=False).status()
+def single_bracket(state: ShellState, words: list[str]) -> ExitStatus:
+    return _TestExpression(state, words, raw=False).status()
 
 
-class _Test:
-    def __init__(self, state: State, words: list[str], raw: bool) -> None:
-        self.state, self.words, self.raw = state, words[::-1], raw
+class _TestExpression:
+    def __init__(self, state: ShellState, words: list[str], raw: bool) -> None:
+        self.state = state
+        self.words = words[::-1]  # a stack, with the next word on top
+        self.raw = raw  # whether the words are still to be expanded, as in `[[ ... ]]`
 
-    def status(self) -> Status:
+    def status(self) -> ExitStatus:
         try:
             result = self._any(0) if self.words else False
         except IndexError:
@@ -62,19 +69,19 @@ class _Test:
     def _take(self, *choices: str) -> bool:
         return bool(self.words and self.words[-1] in choices and self.words.pop())
 
-    def _any(self, depth: int) -> Status:
+    def _any(self, depth: int) -> ExitStatus:
         result = self._all(depth)
         while self._take("||", "-o"):
             result = either(result, self._all(depth))
         return result
 
-    def _all(self, depth: int) -> Status:
+    def _all(self, depth: int) -> ExitStatus:
         result = self._one(depth)
         while self._take("&&", "-a"):
             result = both(result, self._one(depth))
         return result
 
-    def _one(self, depth: int) -> Status:
+    def _one(self, depth: int) -> ExitStatus:
         if depth > MAX_NESTING:
             raise IndexError
         if self._take("!"):
@@ -93,7 +100,7 @@ class _Test:
     def _value(self, word: str) -> str:
         return expand(self.state, word) if self.raw else word
 
-    def _unary(self, name: str, text: str) -> Status:
+    def _unary(self, name: str, text: str) -> ExitStatus:
         if name == "-v":
             return self.state.why(text) or text in self.state.variables
         if name not in ("-n", "-z"):
@@ -104,9 +111,10 @@ class _Test:
             return why
         return bool(MARK.sub("", text)) == (name == "-n")
 
-    def _compare(self, left: str, name: str, word: str) -> Status:
+    def _compare(self, left: str, name: str, word: str) -> ExitStatus:
         if name in _NUMERIC:
-            left, right = calculate(self.state, left), calculate(self.state, self._value(word))
+            left = calculate(self.state, left)
+            right = calculate(self.state, self._value(word))
             return self.state.why(left + right) or bool(_NUMERIC[name](int(left), int(right)))
         if name in ("=", "==", "!="):
             same = matches(self.state, left, word) if self.raw else self.state.why(left + word) or left == word

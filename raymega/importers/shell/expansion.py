@@ -1,13 +1,14 @@
-"""From a word as it is written to the arguments that it becomes."""
+"""Expands a word as it is written into the arguments that it becomes."""
 
 import re
 from fnmatch import fnmatchcase
 
 from raymega.importers.shell.arithmetic import calculate
-from raymega.importers.shell.state import State
+from raymega.importers.shell.state import ShellState
 from raymega.importers.shell.tokens import closing, tokenize
 
-Piece = tuple[str, bool] | None  # text, and whether white space splits it; None parts the items of "${array[@]}"
+# A part of a word: its text, and whether white space splits it. None separates the items of "${array[@]}".
+Fragment = tuple[str, bool] | None
 
 _LITERAL = re.compile(r"[^'\"`$\\]+")
 _NAME = re.compile(r"[A-Za-z_]\w*|[\d@*#?$!-]", re.ASCII)
@@ -17,7 +18,7 @@ _ESCAPES = {"n": "\n", "t": "\t", "\\": "\\", "'": "'", '"': '"'}
 _MAX_SEARCHED = 300  # the longest value in which a pattern with wildcards is looked for
 
 
-def fields(state: State, raw: str) -> list[str]:
+def fields(state: ShellState, raw: str) -> list[str]:
     """Expand and split a word. File name patterns are left as they are."""
     if braces := _BRACES.fullmatch(raw):
         before, first, last, choices, after = braces.groups()
@@ -28,11 +29,11 @@ def fields(state: State, raw: str) -> list[str]:
         return [field for item in items for field in fields(state, before + item + after)]
     result: list[str] = []
     joins = False
-    for piece in _pieces(state, raw):
-        if piece is None:
+    for fragment in _fragments(state, raw):
+        if fragment is None:
             joins = False
             continue
-        text, splits = piece
+        text, splits = fragment
         for index, part in enumerate(re.split(r"[ \t\n]+", text) if splits else [text]):
             joins = joins and index == 0
             if part or not splits:
@@ -42,45 +43,46 @@ def fields(state: State, raw: str) -> list[str]:
     return result
 
 
-def expand(state: State, raw: str, quote: str = "") -> str:
+def expand(state: ShellState, raw: str, quote: str = "") -> str:
     """Expand a word with no splitting. `quote` is `"` inside double quotes, and `<` in a here-document."""
-    return state.sized("".join(" " if piece is None else piece[0] for piece in _pieces(state, raw, quote)))
+    return state.sized("".join(" " if fragment is None else fragment[0] for fragment in _fragments(state, raw, quote)))
 
 
 def unescape(text: str) -> str:
     return re.sub(r"\\(.)", lambda found: _ESCAPES.get(found[1], found[0]), text)
 
 
-def _pieces(state: State, raw: str, quote: str = "") -> list[Piece]:
-    pieces: list[Piece] = []
+def _fragments(state: ShellState, raw: str, quote: str = "") -> list[Fragment]:
+    fragments: list[Fragment] = []
     at = 0
     while at < len(raw):
         state.spend()
         char = raw[at]
+        name = _NAME.match(raw, at + 1) if char == "$" else None
         if literal := _LITERAL.match(raw, at):
             end = literal.end()
-            pieces.append((literal[0], False))
+            fragments.append((literal[0], False))
         elif (char == "'" and quote) or (char == '"' and quote == "<"):
             end = at + 1
-            pieces.append((char, False))
-        elif char == "$" and (name := _NAME.match(raw, at + 1)):
+            fragments.append((char, False))
+        elif name:
             end = name.end()
-            pieces += _parameter(state, name[0], quote)
+            fragments += _parameter(state, name[0], quote)
         else:
             end = closing(raw, at, quoted=bool(quote))
-            pieces += _construct(state, raw[at:end], quote)
+            fragments += _construct(state, raw[at:end], quote)
         at = end
-    return pieces
+    return fragments
 
 
-def _construct(state: State, text: str, quote: str) -> list[Piece]:
+def _construct(state: ShellState, text: str, quote: str) -> list[Fragment]:
     if text[0] == "\\":
         kept = quote and text[1:] not in ("$", "`", "\\", quote.strip("<"))
         return [] if text == "\\\n" else [(text if kept else text[1:], False)]
     if text[0] == "'":
         return [(text[1:-1], False)]
     if text[0] == '"':
-        return _pieces(state, text[1:-1], '"') if text != '""' else [("", False)]
+        return _fragments(state, text[1:-1], '"') if text != '""' else [("", False)]
     if text.startswith("$'"):
         return [(unescape(text[2:-1]), False)]
     if text.startswith("${"):
@@ -90,7 +92,7 @@ def _construct(state: State, text: str, quote: str) -> list[Piece]:
     return [(text, False)] if text == "$" else [(_substitute(state, text), not quote)]
 
 
-def _substitute(state: State, text: str) -> str:
+def _substitute(state: ShellState, text: str) -> str:
     """The output of a command is unknown, but for two idioms that only hold text: a comment, and `cat <<END`."""
     inside = text[1 if text[0] == "`" else 2 : -1].strip()
     if not inside or (inside.startswith("#") and "\n" not in inside):
@@ -104,11 +106,11 @@ def _substitute(state: State, text: str) -> str:
     return state.unknown(shown, f"{shown} on line {state.line} would run a command")
 
 
-def here_document(state: State, delimiter: str, body: str) -> str:
+def here_document(state: ShellState, delimiter: str, body: str) -> str:
     return body if re.search(r"['\"\\]", delimiter) else expand(state, body, "<")
 
 
-def _parameter(state: State, inside: str, quote: str) -> list[Piece]:
+def _parameter(state: ShellState, inside: str, quote: str) -> list[Fragment]:
     found = _PARAMETER.fullmatch(inside)
     if not found:
         return [(_not_understood(state, inside), False)]
@@ -122,29 +124,36 @@ def _parameter(state: State, inside: str, quote: str) -> list[Piece]:
             if default[2] == "=":
                 state.set(name, expand(state, rest[default.end() :], quote))
             return _default(state, rest[default.end() :], quote)
-        items, rest = [""] if default[2] == "+" else items, ""
+        if default[2] == "+":
+            items = [""]
+        rest = ""
     if not items and name != "@" and not (subscript in ("@", "*") and name in state.variables):
         items = [state.unset(name)]
     if prefix == "#":
         why = state.why("".join(items))
         count = len(items) if subscript in ("@", "*") else len("".join(items))
         return [(state.unknown(f"${{{inside}}}", why) if why else str(count), False)]
-    if rest.startswith(":") and subscript in ("@", "*") and (span := _span(state, rest)):
-        items = ([""] * (name == "@") + items)[span[0] :][: span[1]]
+    span = _span(state, rest) if rest.startswith(":") and subscript in ("@", "*") else None
+    if span:
+        if name == "@":
+            items = ["", *items]  # the arguments count from 1
+        items = items[span[0] :][: span[1]]
     elif rest:
         items = [_edit(state, item, rest, inside) for item in items]
     if subscript == "*":
         items = [" ".join(items)]
     state.spend(len(items) // 4)
-    return [piece for item in items for piece in (None, (state.sized(item), not quote))][1:]
+    return [fragment for item in items for fragment in (None, (state.sized(item), not quote))][1:]
 
 
-def _default(state: State, raw: str, quote: str) -> list[Piece]:
+def _default(state: ShellState, raw: str, quote: str) -> list[Fragment]:
     splits = not quote and not re.search(r"['\"\\]", raw)
-    return [piece and (piece[0], piece[1] or splits) for piece in _pieces(state, raw, quote)] or [("", not quote)]
+    return [fragment and (fragment[0], fragment[1] or splits) for fragment in _fragments(state, raw, quote)] or [
+        ("", not quote)
+    ]
 
 
-def _look_up(state: State, name: str, subscript: str | None, indirect: bool) -> list[str]:
+def _look_up(state: ShellState, name: str, subscript: str | None, indirect: bool) -> list[str]:
     """Return a parameter's items; none if it is not set."""
     if name == "#":
         return [str(len(state.variables["@"]))]
@@ -165,7 +174,7 @@ def _look_up(state: State, name: str, subscript: str | None, indirect: bool) -> 
     return [] if text is None else [text]
 
 
-def index_of(state: State, name: str, subscript: str) -> str:
+def index_of(state: ShellState, name: str, subscript: str) -> str:
     key = expand(state, subscript)
     if f"{name}[]" in state.variables:  # how `declare -A` is remembered
         return key
@@ -173,25 +182,31 @@ def index_of(state: State, name: str, subscript: str) -> str:
     return str(int(key) + len(state.variables.get(name, {}))) if key.startswith("-") else key
 
 
-def _span(state: State, rest: str) -> tuple[int, int | None] | None:
+def _span(state: ShellState, rest: str) -> tuple[int, int | None] | None:
     numbers = [calculate(state, expand(state, part)) for part in rest[1:].split(":", 1)]
-    return None if state.why("".join(numbers)) else (int(numbers[0]), int(numbers[1]) if numbers[1:] else None)
+    if state.why("".join(numbers)):
+        return None
+    return int(numbers[0]), (int(numbers[1]) if len(numbers) > 1 else None)
 
 
-def _edit(state: State, text: str, rest: str, inside: str) -> str:
+def _edit(state: ShellState, text: str, rest: str, inside: str) -> str:
     """Apply `${name#pattern}` and its kin."""
     if why := state.why(text):
         return state.unknown(f"${{{inside}}}", why)
     if rest in ("^^", ",,", "^", ","):
-        change, cut = str.upper if rest[0] == "^" else str.lower, len(text) if rest[1:] else 1
+        change = str.upper if rest[0] == "^" else str.lower
+        cut = len(text) if rest[1:] else 1
         return change(text[:cut]) + text[cut:]
-    if rest[0] == ":" and (span := _span(state, rest)):
+    span = _span(state, rest) if rest[0] == ":" else None
+    if span:
         return text[span[0] :][: span[1]]
     sign = rest[:2] if rest[:2] in ("##", "%%", "//") else rest[0]
-    old, new = (
-        [*re.split(r"(?<!\\)/", rest[len(sign) :], maxsplit=1), ""][:2] if "/" in sign else (rest[len(sign) :], "")
-    )
-    pattern, new = expand(state, old), expand(state, new)
+    old = rest[len(sign) :]
+    new = ""
+    if "/" in sign:
+        old, new = [*re.split(r"(?<!\\)/", old, maxsplit=1), ""][:2]
+    pattern = expand(state, old)
+    new = expand(state, new)
     if why := state.why(pattern):
         return state.unknown(f"${{{inside}}}", why)
     if "/" in sign and pattern and not re.search(r"[*?\[]|^[#%]", pattern):
@@ -207,6 +222,6 @@ def _edit(state: State, text: str, rest: str, inside: str) -> str:
     return _not_understood(state, inside)
 
 
-def _not_understood(state: State, inside: str) -> str:
+def _not_understood(state: ShellState, inside: str) -> str:
     shown = f"${{{state.show(inside[:60])}}}"
     return state.unknown(shown, f"{shown} on line {state.line} is a form of expansion that is not interpreted")

@@ -6,17 +6,16 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from raymega.errors import UserError
-from raymega.importers.cleaning import PLACEHOLDER
 from raymega.importers.shell.builtins import ASSIGNMENT, DECLARATIONS, assign, output_of, run_builtin
 from raymega.importers.shell.conditions import double_bracket, negate
 from raymega.importers.shell.expansion import expand, fields, here_document
-from raymega.importers.shell.flow import Flow, Jump, statements
+from raymega.importers.shell.flow import ControlFlow, Jump, statements
 from raymega.importers.shell.script import Command, Script, Word
 from raymega.importers.shell.slurm import directives, slurm_variables
-from raymega.importers.shell.state import MARK, State, Status, Variables, array
-from raymega.importers.shell.syntax import Node, parse
+from raymega.importers.shell.state import MARK, ExitStatus, ShellState, Variables, array
+from raymega.importers.shell.syntax import SyntaxNode, parse
 from raymega.importers.shell.tokens import MAX_NESTING, ShellError, Token
-from raymega.importers.sidefiles import read_side_file
+from raymega.importers.text import PLACEHOLDER, read_side_file
 
 _FLAG = re.compile(r"--[\w-]+")
 
@@ -26,18 +25,19 @@ def interpret(text: str, name: str, variables: Mapping[str, str]) -> Script:
 
     They also stand in for any assignment to them whose value cannot be known.
     """
-    shell = _Shell(name, {key: MARK.sub("\ufffd", value) for key, value in variables.items()})
+    shell = _Interpreter(name, {key: MARK.sub("\ufffd", value) for key, value in variables.items()})
     with shell.errors():
         shell.start(MARK.sub("\ufffd", text))
         return shell.script()
 
 
-class _Shell(Flow):
+class _Interpreter(ControlFlow):
     def __init__(self, name: str, given: Mapping[str, str]) -> None:
-        super().__init__(State())
-        self.name, self.given = name, given
+        super().__init__(ShellState())
+        self.name = name
+        self.given = given
         self.commands: list[Command] = []
-        self.functions: dict[str, Node] = {}
+        self.functions: dict[str, SyntaxNode] = {}
         self.files: dict[str, str] = {}
         self.notes: list[str] = []
         self.directives: tuple[tuple[Word, ...], ...] = ()
@@ -57,7 +57,8 @@ class _Shell(Flow):
             raise UserError(f"{self.name}, line {line}: {problem}; correct or remove that part") from None
 
     def start(self, text: str) -> None:
-        state, self.directives = self.state, directives(text)
+        state = self.state
+        self.directives = directives(text)
         known = {**slurm_variables(self.directives), "0": MARK.sub("\ufffd", self.name), **self.given}
         state.variables = {name: {"0": value} for name, value in known.items()}
         state.variables["@"] = {name: self.given[name] for name in map(str, range(1, 100)) if name in self.given}
@@ -67,8 +68,8 @@ class _Shell(Flow):
             lines.append(PLACEHOLDER.sub(lambda found: state.unknown(found[0], f"{found[0]} {why}"), line))  # noqa: B023
         self._outermost(lambda: self.block(parse("\n".join(lines)).children))
 
-    def _outermost(self, action: Callable[[], Status]) -> None:
-        with self.landing("exit"), self.landing("return"), self.landing("break"), self.landing("continue"):
+    def _outermost(self, action: Callable[[], ExitStatus]) -> None:
+        with self.catching("exit"), self.catching("return"), self.catching("break"), self.catching("continue"):
             action()
 
     def script(self) -> Script:
@@ -79,20 +80,30 @@ class _Shell(Flow):
             if name.isidentifier() and value
         }
         files = {state.show(path): state.show(text) for path, text in self.files.items()}
-        parts = (tuple(self.functions), self.directives, tuple(dict.fromkeys(self.notes)))
-        return Script(self.name, tuple(self.commands), variables, files, *parts, self._call_afresh)
+        return Script(
+            name=self.name,
+            commands=tuple(self.commands),
+            variables=variables,
+            files=files,
+            functions=tuple(self.functions),
+            directives=self.directives,
+            notes=tuple(dict.fromkeys(self.notes)),
+            call=self._call_afresh,
+        )
 
     def _call_afresh(self, function: str) -> Script:
         if function not in self.functions:
             raise UserError(f"{self.name} has no function {function}; it has {', '.join(self.functions) or 'none'}")
-        shell = _Shell(self.name, self.given)
+        shell = _Interpreter(self.name, self.given)
         shell.state = replace(self.state, variables=dict(self.state.variables), work=0)
-        shell.functions, shell.files, shell.directives = dict(self.functions), dict(self.files), self.directives
+        shell.functions = dict(self.functions)
+        shell.files = dict(self.files)
+        shell.directives = self.directives
         with shell.errors():
             shell._outermost(lambda: shell._call(function, []))
             return shell.script()
 
-    def run(self, node: Node) -> Status:
+    def run(self, node: SyntaxNode) -> ExitStatus:
         self.state.line = node.line
         self.state.spend()
         self.depth += 1
@@ -106,7 +117,7 @@ class _Shell(Flow):
             self.piped = None
         return status
 
-    def _run(self, node: Node) -> Status:
+    def _run(self, node: SyntaxNode) -> ExitStatus:
         if node.kind == "function_definition":
             self.functions[self.state.show(node.all("word")[0].words[0].text)] = statements(node.children)[-1]
             return True
@@ -114,7 +125,7 @@ class _Shell(Flow):
             return negate(self.block(node.children))
         if node.kind == "subshell":
             return self._subshell(lambda: self.block(node.children))
-        runners: dict[str, Callable[[Node], Status]] = {
+        runners: dict[str, Callable[[SyntaxNode], ExitStatus]] = {
             "command": self._command,
             "pipeline": self._pipeline,
             "list": self.run_list,
@@ -125,22 +136,23 @@ class _Shell(Flow):
         }
         return runners[node.kind](node) if node.kind in runners else self.block(node.children)
 
-    def _subshell(self, action: Callable[[], Status]) -> Status:
+    def _subshell(self, action: Callable[[], ExitStatus]) -> ExitStatus:
         before = dict(self.state.variables)
         self.state.spend(len(before) // 20)
         self._outermost(action)
         self.state.variables = before
         return f"the commands on line {self.state.line} would have to run"
 
-    def _pipeline(self, node: Node) -> Status:
+    def _pipeline(self, node: SyntaxNode) -> ExitStatus:
         self.piped = None
         for part in statements(node.children):
             given = self.piped
             status = self._subshell(lambda: self._command(part, given) if part.kind == "command" else self.run(part))  # noqa: B023
         return status
 
-    def _command(self, node: Node, given: str | None = None) -> Status:
-        tokens, self.piped = node.words, None
+    def _command(self, node: SyntaxNode, given: str | None = None) -> ExitStatus:
+        tokens = node.words
+        self.piped = None
         for token in tokens:
             for index, line in enumerate(token.text.split("\n")):
                 self.flag_lines |= dict.fromkeys(_FLAG.findall(line), token.line + index)
@@ -151,7 +163,7 @@ class _Shell(Flow):
         if first.startswith("[[") and first.endswith("]]"):
             return double_bracket(self.state, first[2:-2])
         if first in DECLARATIONS or not first:
-            self._declare(first, tokens[count + bool(first) :] if first else tokens)
+            self._declare(first, tokens[count + 1 :] if first else tokens)
             self._write(node.redirects, "")
             return True
         texts, words = self._expand(tokens[count:])
@@ -179,9 +191,11 @@ class _Shell(Flow):
         return texts, words
 
     def _declare(self, how: str, tokens: list[Token]) -> None:
-        state, options = self.state, "".join(token.text for token in tokens if token.text.startswith("-"))
+        state = self.state
+        options = "".join(token.text for token in tokens if token.text.startswith("-"))
         for token in tokens:
-            state.line, found = token.line, ASSIGNMENT.fullmatch(token.text)
+            state.line = token.line
+            found = ASSIGNMENT.fullmatch(token.text)
             name = found[1] if found else token.text
             if not name.isidentifier():
                 continue
@@ -195,7 +209,8 @@ class _Shell(Flow):
 
     def _supply(self, name: str) -> None:
         """After an assignment, let the user's value stand in for an unknown one, or say that it could."""
-        state, text = self.state, self.state.get(name) or ""
+        state = self.state
+        text = state.get(name) or ""
         why = state.why(text)
         if why and name in self.given:
             state.set(name, self.given[name])
@@ -204,8 +219,9 @@ class _Shell(Flow):
         elif name in self.given and self.given[name] not in text:
             self.notes.append(f"The script sets {name} itself, on line {state.line}, which replaces --var {name}.")
 
-    def _dispatch(self, texts: list[str], words: list[Word], environment: list[Token], given: str | None) -> Status:
-        name, line = texts[0], words[0].line
+    def _dispatch(self, texts: list[str], words: list[Word], environment: list[Token], given: str | None) -> ExitStatus:
+        name = texts[0]
+        line = words[0].line
         if name == "time" and texts[1:] and (texts[1] in self.functions or texts[1] == "eval"):
             return self._dispatch(texts[1:], words[1:], environment, given)
         if name in self.functions:
@@ -230,27 +246,28 @@ class _Shell(Flow):
         status = run_builtin(self.state, texts, given)
         return f"`{words[0].text}` on line {line} would have to run" if status is None else status
 
-    def _evaluate(self, text: str, line: int) -> Status:
+    def _evaluate(self, text: str, line: int) -> ExitStatus:
         self.state.spend(len(text) // 10)
         return self.block(parse(text, line).children)
 
-    def _inner_shell(self, text: str, via: list[Word], environment: list[Token], line: int) -> Status:
-        def action() -> Status:
+    def _inner_shell(self, text: str, via: list[Word], environment: list[Token], line: int) -> ExitStatus:
+        def action() -> ExitStatus:
             self._declare("", environment)
             return self._evaluate(text, line)
 
-        outer, self.via = self.via, (*self.via, *via)
+        outer = self.via
+        self.via = (*outer, *via)
         self.commands.pop()  # the commands inside stand for it
         try:
             return self._subshell(action)
         finally:
             self.via = outer
 
-    def _call(self, name: str, arguments: list[str]) -> Status:
+    def _call(self, name: str, arguments: list[str]) -> ExitStatus:
         self.hidden.append({"@": self.state.variables["@"]})
         self.state.variables["@"] = array(arguments, 1)
         try:
-            with self.landing("return"):
+            with self.catching("return"):
                 self.run(self.functions[name])
         finally:
             self.state.variables |= self.hidden.pop()

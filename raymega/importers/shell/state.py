@@ -1,7 +1,7 @@
 """The shell's variables, and the values that cannot be known.
 
 An unknown value is one private-use character, which stands for its text and its reason. So it passes through
-concatenation, word splitting and `eval` as any other text does, and spoils only the word that it ends up in.
+concatenation, word splitting and `eval` as any other text does, and makes unknown only the word that it ends up in.
 """
 
 import re
@@ -18,7 +18,7 @@ _FIRST_MARK, _MAX_MARKS = 0xF0000, 0xFFFF
 
 Value = dict[str, str]  # by subscript; a scalar is item "0"
 Variables = dict[str, Value]  # a value is replaced and never changed, so a shallow copy is a snapshot
-Status = bool | str  # success, failure, or why that cannot be decided
+ExitStatus = bool | str  # success, failure, or why that cannot be decided
 
 
 def array(items: list[str], start: int = 0) -> Value:
@@ -26,34 +26,39 @@ def array(items: list[str], start: int = 0) -> Value:
 
 
 @dataclass
-class State:
+class ShellState:
     variables: Variables = field(default_factory=dict)
     unknowns: list[tuple[str, str]] = field(default_factory=list)
     line: int = 1
     work: int = 0
 
     def spend(self, work: int = 1) -> None:
+        """Count work towards the limit that ends an endless script."""
         self.work += work
         if self.work > MAX_WORK:
             raise ShellError("the script loops or expands beyond the limit", self.line)
 
     def sized(self, text: str) -> str:
+        """Return `text`, after checking its length and counting it as work."""
         if len(text) > MAX_LENGTH:
             raise ShellError(f"a value grows to over {MAX_LENGTH:,} characters", self.line)
         self.spend(len(text) // 200)
         return text
 
     def unknown(self, shown: str, why: str) -> str:
+        """Return the character that stands for a new unknown value."""
         if len(self.unknowns) >= _MAX_MARKS:
             raise ShellError("too many values cannot be known", self.line)
         self.unknowns.append((self.show(shown[:200])[:200], why))
         return chr(_FIRST_MARK + len(self.unknowns) - 1)
 
     def why(self, text: str) -> str | None:
+        """Return why `text` is not fully known, or None if it is."""
         found = MARK.search(text)
         return self.unknowns[ord(found[0]) - _FIRST_MARK][1] if found else None
 
     def show(self, text: str) -> str:
+        """Return `text` with each unknown value as the script wrote it."""
         return self.sized(MARK.sub(lambda found: self.unknowns[ord(found[0]) - _FIRST_MARK][0], text))
 
     def word(self, text: str, line: int) -> Word:
@@ -75,7 +80,8 @@ class State:
         """Keep what `other`, the outcome of another branch, agrees with. The rest becomes unknown."""
         self.spend(len(other) // 20)
         for name in sorted(self.variables.keys() | other.keys()):
-            ours, theirs = self.variables.get(name, {}), other.get(name, {})
+            ours = self.variables.get(name, {})
+            theirs = other.get(name, {})
             if ours != theirs:
                 why = f"${name} depends on {doubt}"
                 self.variables[name] = {
@@ -87,9 +93,10 @@ class State:
         self.spend(1 + len(ours + theirs) // 200)
         if ours == theirs:
             return ours
-        left, right = ours.split(), theirs.split()
-        same = next(
-            (n for n, (a, b) in enumerate(zip(left, right, strict=False)) if a != b), min(len(left), len(right))
-        )
+        left = ours.split()
+        right = theirs.split()
+        same = 0
+        while same < min(len(left), len(right)) and left[same] == right[same]:
+            same += 1
         rest = " or ".join(" ".join(words[same:]) for words in (left, right) if words[same:])
         return " ".join([*left[:same], self.unknown(f"({rest})" if same or "--" in rest else f"${name}", why)])

@@ -15,21 +15,22 @@ _KEYWORDS = _OPENERS | {"fi", "done", "}", "for", "case", "esac", "function"}
 
 
 @dataclass
-class Node:
+class SyntaxNode:
     kind: str  # tree-sitter's name for it
     line: int
-    children: list["Node"] = field(default_factory=list)
+    children: list["SyntaxNode"] = field(default_factory=list)
     words: list[Token] = field(default_factory=list)  # of a command or a leaf
     redirects: list[Token] = field(default_factory=list)
 
-    def all(self, *kinds: str) -> list["Node"]:
+    def all(self, *kinds: str) -> list["SyntaxNode"]:
         return [child for child in self.children if child.kind in kinds]
 
 
-def parse(text: str, line: int = 1) -> Node:
+def parse(text: str, line: int = 1) -> SyntaxNode:
     tokens = tokenize(text, line)
     tokens.append(Token("operator", "\n", tokens[-1].line if tokens else line))
-    outline, owners = "", []  # `owners` has the token of each character
+    outline = ""
+    owners = []  # the index of the token that each character of the outline came from
     for index, part in enumerate(_outline(tokens)):
         outline += part
         owners += [index] * len(part)
@@ -38,7 +39,7 @@ def parse(text: str, line: int = 1) -> Node:
         token = tokens[owners[min(_first_error(root), len(owners) - 1)]]
         near = f" at {token.text[:40]!r}" if token.text.strip() else ""
         raise ShellError(f"this is not valid shell{near}, or a block is never closed", token.line)
-    return _convert(root, tokens, owners, 0) if root.child_count else Node("program", line)
+    return _convert(root, tokens, owners, 0) if root.child_count else SyntaxNode("program", line)
 
 
 @functools.cache
@@ -51,7 +52,8 @@ def _parser() -> Any:
 
 def _outline(tokens: list[Token]) -> list[str]:
     parts: list[str] = []
-    starts, recent = True, ["", ""]  # whether a command may start here; the last two parts
+    starts = True  # whether a command may start here
+    recent = ["", ""]  # the last two parts
     for index, token in enumerate(tokens):
         if token.kind == "operator":
             part, starts = token.text, True
@@ -74,14 +76,18 @@ def _outline(tokens: list[Token]) -> list[str]:
 
 
 def _first_error(node: Any) -> int:
-    while not node.is_error and (faulty := [child for child in node.children if child.has_error]):
+    while not node.is_error:
+        faulty = [child for child in node.children if child.has_error]
+        if not faulty:
+            break
         node = faulty[0]
     return int(node.start_byte)
 
 
-def _convert(raw: Any, tokens: list[Token], owners: list[int], depth: int) -> Node:
-    first, last = owners[raw.start_byte], owners[raw.end_byte - 1] + 1
-    node = Node(raw.type, tokens[first].line)
+def _convert(raw: Any, tokens: list[Token], owners: list[int], depth: int) -> SyntaxNode:
+    first = owners[raw.start_byte]
+    last = owners[raw.end_byte - 1] + 1
+    node = SyntaxNode(raw.type, tokens[first].line)
     if depth > 2 * MAX_NESTING:
         raise ShellError(f"statements nest over {MAX_NESTING} deep", node.line)
     end = last

@@ -52,7 +52,8 @@ def tokenize(text: str, line: int = 1) -> list[Token]:
                 waiting.append(token)
             while waiting and token.text == "\n":
                 end = _read_body(text, end, waiting.pop(0))
-        line, at = line + text.count("\n", at, end), end
+        line += text.count("\n", at, end)
+        at = end
     return tokens
 
 
@@ -65,7 +66,8 @@ def _token(text: str, at: int, line: int) -> tuple[Token, int]:
     if text.startswith("((", at):
         end = closing(text, at)
     elif text.startswith(("[[ ", "[[\t", "[[\n"), at):
-        if not (found := _TEST_END.search(text, at)):
+        found = _TEST_END.search(text, at)
+        if not found:
             raise ShellError("this `[[` is never closed")
         end = found.end()
     elif operator := _OPERATOR.match(text, at):
@@ -90,7 +92,8 @@ def _word_end(text: str, at: int) -> int:
 
 
 def _read_body(text: str, at: int, token: Token) -> int:
-    name, tabs = re.sub(r"['\"\\]", "", token.text), token.operator.endswith("-")
+    name = re.sub(r"['\"\\]", "", token.text)
+    tabs = token.operator.endswith("-")
     last = re.compile(rf"^[ \t]*{re.escape(name)}[ \t]*$\n?", re.MULTILINE).search(text, at)
     body = text[at : last.start() if last else len(text)]
     token.body = re.sub(r"(?m)^\t+", "", body) if tabs else body
@@ -101,7 +104,8 @@ def closing(text: str, at: int, depth: int = 0, quoted: bool = False) -> int:
     """Return the end of the quotation, escape, expansion or bracket that opens at `at`."""
     if depth > MAX_NESTING:
         raise ShellError(f"quotes and brackets nest over {MAX_NESTING} deep")
-    opener, after = text[at], text[at + 1 : at + 2]
+    opener = text[at]
+    after = text[at + 1 : at + 2]
     if opener == "\\":
         return min(at + 2, len(text))
     if opener == "$" and after in _CLOSERS:
@@ -124,13 +128,14 @@ def _nested_end(text: str, at: int, depth: int, quoted: bool) -> int | None:
     at += 1
     while at < len(text):
         char = text[at]
+        here = _HERE.match(text, at) if opener == "(" and char == "<" else None
         if char == closer:
             return at + 1
         if char in nested:
             at = closing(text, at, depth + 1, quoted)
         elif opener == "(" and char == "#" and text[at - 1] in " \t\n(":
             at = text.find("\n", at) % (len(text) + 1)
-        elif opener == "(" and char == "<" and (here := _HERE.match(text, at)):
+        elif here:
             last = re.compile(rf"^[ \t]*{here[1]}\b", re.MULTILINE).search(text, here.end())
             if last is None:
                 return None

@@ -4,9 +4,9 @@ from pathlib import PurePosixPath
 
 from raymega.importers.bert_json import assume_shape, map_bert
 from raymega.importers.deepspeed_json import fixed_scale
-from raymega.importers.readers import side_sheet
-from raymega.importers.sheet import Sheet, count, number, whole
-from raymega.importers.source import Source
+from raymega.importers.launch_file import LaunchFile
+from raymega.importers.readers import read_side_json
+from raymega.importers.settings import Settings, count, number, whole
 
 SWITCHES = (
     r"--(do_\w+|fp16|amp|no_cuda|verbose_logging|version_2_with_negative|use_env|skip_(checkpoint|cache)"
@@ -24,111 +24,117 @@ _REASONS = (
 )
 
 
-def map_flags(source: Source, flags: Sheet, workers: int) -> None:
-    flags.draft.assume("task.kind", "squad", "the program fine-tunes on SQuAD")
-    _map_model(source, flags)
+def map_flags(launch_file: LaunchFile, flags: Settings, workers: int) -> None:
+    flags.conversion.assume("task.kind", "squad", "the program fine-tunes on SQuAD")
+    _map_model(launch_file, flags)
     _map_data(flags)
     _map_length(flags, workers)
     _map_optimizer(flags)
     _map_run(flags)
-    flags.close(_REASONS)
+    flags.finish(_REASONS)
 
 
-def _map_model(source: Source, flags: Sheet) -> None:
-    flags.path("--init_checkpoint", "model.init_from", required=True)
-    if (sheet := side_sheet(source, flags, "--config_file")) is not None:
-        return map_bert(sheet, pretrained=True)
+def _map_model(launch_file: LaunchFile, flags: Settings) -> None:
+    flags.map_path("--init_checkpoint", "model.init_from", required=True)
+    if (settings := read_side_json(launch_file, flags, "--config_file")) is not None:
+        return map_bert(settings, pretrained=True)
     given = [
-        PurePosixPath(str(flags.cells[name].value)).name for name in ("--config_file", "--bert_model") if name in flags
+        PurePosixPath(str(flags.by_name[name].value)).name
+        for name in ("--config_file", "--bert_model")
+        if name in flags
     ]
     name = next((name for name in given if "base" in name or "large" in name), "large")
     assume_shape(flags, name, "the model's JSON file is not at hand; the first weights are checked against this")
 
 
-def _map_data(flags: Sheet) -> None:
-    flags.path("--train_file", "data.paths", required=True, listed=True)
+def _map_data(flags: Settings) -> None:
+    flags.map_path("--train_file", "data.paths", required=True, listed=True)
     if "--do_predict" in flags:
-        flags.path("--predict_file", "data.eval_paths", required=True, listed=True)
+        flags.map_path("--predict_file", "data.eval_paths", required=True, listed=True)
     else:
-        flags.give("--do_predict", {"data.split": "100,0,0"})
+        flags.assign("--do_predict", {"data.split": "100,0,0"})
         flags.skip("--predict_file", "--do_predict is not given")
     if "--do_train" not in flags:
-        flags.draft.findings.append("The script trains nothing: it lacks --do_train. `raymega eval` only scores.")
-    flags.path("--vocab_file", "data.tokenizer", required=True)
-    flags.give("--do_lower_case", {"data.lowercase": "--do_lower_case" in flags})
-    flags.take("--max_seq_length", "data.seq_len", count, 384)
-    flags.take("--doc_stride", "task.stride", count, 128)
-    flags.take("--max_query_length", "task.max_question_len", count, 64)
-    flags.take("--max_answer_length", "task.max_answer_len", count, 30)
-    flags.take("--n_best_size", "task.n_best", count, 20)
+        flags.conversion.findings.append("The script trains nothing: it lacks --do_train. `raymega eval` only scores.")
+    flags.map_path("--vocab_file", "data.tokenizer", required=True)
+    flags.assign("--do_lower_case", {"data.lowercase": "--do_lower_case" in flags})
+    flags.map("--max_seq_length", "data.seq_len", count, 384)
+    flags.map("--doc_stride", "task.stride", count, 128)
+    flags.map("--max_query_length", "task.max_question_len", count, 64)
+    flags.map("--max_answer_length", "task.max_answer_len", count, 30)
+    flags.map("--n_best_size", "task.n_best", count, 20)
     if "--version_2_with_negative" in flags:
-        flags.take("--null_score_diff_threshold", "task.null_threshold", number)
+        flags.map("--null_score_diff_threshold", "task.null_threshold", number)
 
 
-def _map_length(flags: Sheet, workers: int) -> None:
-    findings, accumulate = flags.draft.findings, "--gradient_accumulation_steps"
-    batch, parts = flags.get("--train_batch_size", count, 32), flags.get(accumulate, count, 1)
+def _map_length(flags: Settings, workers: int) -> None:
+    findings = flags.conversion.findings
+    accumulate = "--gradient_accumulation_steps"
+    batch = flags.get("--train_batch_size", count, 32)
+    parts = flags.get(accumulate, count, 1)
     micro = max(1, batch // parts)
     total = micro * parts * workers
-    flags.give("--train_batch_size", {"train.global_batch": total, "layout.micro_batch": micro})
+    flags.assign("--train_batch_size", {"train.global_batch": total, "layout.micro_batch": micro})
     flags.skip(accumulate, "it divides each GPU's batch into layout.micro_batch")
     if workers > 1:
         findings.append(f"The batch of {batch} is for each of {workers} GPUs, so a step has {total} windows.")
-    epochs = flags.take("--num_train_epochs", "train.epochs", number, 3.0)
+    epochs = flags.map("--num_train_epochs", "train.epochs", number, 3.0)
     if not epochs.is_integer():
         findings.append(
             f"NVIDIA's loop makes {int(epochs)} whole epochs on a schedule for {epochs:g}. raymega makes {epochs:g}."
         )
     if epochs >= 2 and workers > 1:
         findings.append("NVIDIA's sampler repeats one order in every epoch. raymega shuffles anew.")
-    if (stop := flags.get("--max_steps", whole, -1)) > 0:
-        flags.give("--max_steps", {"run.stop_at_step": stop})
+    stop = flags.get("--max_steps", whole, -1)
+    if stop > 0:
+        flags.assign("--max_steps", {"run.stop_at_step": stop})
         findings.append(f"--max_steps stops the run at step {stop}, on a schedule that is still made for all epochs.")
     flags.skip("--max_steps", "the epochs give the length")
-    flags.take("--seed", "train.seed", whole, 42)
+    flags.map("--seed", "train.seed", whole, 42)
 
 
-def _map_optimizer(flags: Sheet) -> None:
+def _map_optimizer(flags: Settings) -> None:
     """The precision also picks the optimizer: Apex's Adam for fp16, and BertAdam otherwise."""
-    draft, name = flags.draft, flags.first("--precision", "--fp16", "--amp")
+    conversion = flags.conversion
+    name = flags.first("--precision", "--fp16", "--amp")
     asked = flags.get(name, str) if name == "--precision" else "fp16"
     precision = asked if asked in ("fp16", "tf32") else "fp32"
     if asked not in (None, precision):
-        draft.findings.append(f"run_squad.sh knows only the precision fp16, so {asked} runs in fp32.")
+        conversion.findings.append(f"run_squad.sh knows only the precision fp16, so {asked} runs in fp32.")
     if precision == "fp16":
         optimizer = {"optim.kind": "adamw", "optim.bias_correction": False, "optim.step_offset": 1}
-        flags.give(name, {"train.precision": precision} | optimizer)
+        flags.assign(name, {"train.precision": precision} | optimizer)
         _map_loss_scale(flags)
     else:
-        flags.give(name, {"train.precision": precision, "optim.kind": "bertadam", "optim.eps": 1e-6})
+        flags.assign(name, {"train.precision": precision, "optim.kind": "bertadam", "optim.eps": 1e-6})
     chosen = "Adam without bias correction" if precision == "fp16" else "BertAdam, which also clips each tensor"
-    draft.findings.append(f"The precision also selects the optimizer: {precision} trains with {chosen}.")
-    flags.take("--learning_rate", "optim.lr", number, 5e-5)
-    flags.take("--warmup_proportion", "optim.warmup_fraction", number, 0.1)
+    conversion.findings.append(f"The precision also selects the optimizer: {precision} trains with {chosen}.")
+    flags.map("--learning_rate", "optim.lr", number, 5e-5)
+    flags.map("--warmup_proportion", "optim.warmup_fraction", number, 0.1)
     for key, value in {"optim.schedule": "linear", "optim.weight_decay": 0.01, "optim.clip_grad": 1.0}.items():
-        draft.assume(key, value, "the program fixes it")
-    draft.findings.append(
+        conversion.assume(key, value, "the program fixes it")
+    conversion.findings.append(
         "NVIDIA's schedule counts questions while its loop counts windows, so its last updates have rate 0. "
         "Here the schedule is as long as the run."
     )
 
 
-def _map_loss_scale(flags: Sheet) -> None:
+def _map_loss_scale(flags: Settings) -> None:
     if scale := flags.get("--loss_scale", number, 0):
-        flags.give("--loss_scale", fixed_scale(scale))
+        flags.assign("--loss_scale", fixed_scale(scale))
     else:
-        flags.draft.assume("optim.loss_scale.window", 2000, "Apex's default")
-        flags.draft.assume("optim.loss_scale.hysteresis", 1, "Apex halves the scale at every overflow")
+        flags.conversion.assume("optim.loss_scale.window", 2000, "Apex's default")
+        flags.conversion.assume("optim.loss_scale.hysteresis", 1, "Apex halves the scale at every overflow")
 
 
-def _map_run(flags: Sheet) -> None:
-    flags.path("--output_dir", "run.dir")
-    flags.take("--log_freq", "run.log_every", count, 50)
+def _map_run(flags: Settings) -> None:
+    flags.map_path("--output_dir", "run.dir")
+    flags.map("--log_freq", "run.log_every", count, 50)
     if "--json-summary" in flags:
-        flags.give("--json-summary", {"run.dllogger": PurePosixPath(str(flags.cells["--json-summary"].value)).name})
+        flags.assign("--json-summary", {"run.dllogger": PurePosixPath(str(flags.by_name["--json-summary"].value)).name})
     if "--skip_checkpoint" in flags:
-        flags.give("--skip_checkpoint", {"run.checkpoint_every": 0})
+        flags.assign("--skip_checkpoint", {"run.checkpoint_every": 0})
     else:
-        flags.draft.assume("run.checkpoint_every", 500, "the script saves only at the end; this lets a run resume")
-    flags.draft.assume("run.eval_every", 0, "the script evaluates once, at the end")
-    flags.draft.assume("run.best_metric", "f1", "SQuAD's usual score")
+        flags.conversion.assume("run.checkpoint_every", 500, "the script saves only at the end; this lets a run resume")
+    flags.conversion.assume("run.eval_every", 0, "the script evaluates once, at the end")
+    flags.conversion.assume("run.best_metric", "f1", "SQuAD's usual score")

@@ -1,4 +1,4 @@
-"""A file's named settings, each of which ends up with an entry in the draft."""
+"""A file's settings by name, and the ways to map them to config keys. Each ends up with an entry in the report."""
 
 import math
 import re
@@ -9,14 +9,14 @@ from typing import Any
 
 from raymega.config.check import UNFILLED
 from raymega.errors import UserError
-from raymega.importers.draft import Draft, Fate
+from raymega.importers.conversion import Conversion, Fate
 
-Kind = Callable[[Any], Any]  # reads a value, or raises ValueError with what was expected
+ValueParser = Callable[[Any], Any]  # reads a value, or raises ValueError with what was expected
 _LARGEST = 2**63
 
 
 @dataclass(frozen=True)
-class Cell:
+class Setting:
     value: Any  # with UNFILLED in place of each part that is unknown
     line: int | None = None
     file: str = ""  # a side file; empty for the imported one
@@ -25,10 +25,11 @@ class Cell:
 
 def number(value: Any) -> float:
     try:
-        if not isinstance(value, bool) and math.isfinite(found := float(value)) and abs(found) < _LARGEST:
-            return found
+        parsed = float(value)
     except (TypeError, ValueError, OverflowError):
-        pass
+        parsed = math.nan
+    if not isinstance(value, bool) and math.isfinite(parsed) and abs(parsed) < _LARGEST:
+        return parsed
     raise ValueError("a number")
 
 
@@ -50,12 +51,12 @@ def switch(value: Any) -> bool:
     return str(value).lower() in ("true", "1")
 
 
-def list_of(length: int, kind: Kind) -> Kind:
+def list_of(length: int, parse: ValueParser) -> ValueParser:
     def read(value: Any) -> list[Any]:
         items = value.split() if isinstance(value, str) else value
         if not isinstance(items, list) or len(items) != length:
             raise ValueError(f"a list of {length} numbers")
-        return [kind(item) for item in items]
+        return [parse(item) for item in items]
 
     return read
 
@@ -66,93 +67,101 @@ def unfilled(value: Any) -> str:
     return text if UNFILLED not in text or text.startswith(UNFILLED) else f"{UNFILLED} {text}"
 
 
-class Sheet:
+class Settings:
     """Settings by name. A null counts as absent, so that the dialect's default applies."""
 
-    def __init__(self, draft: Draft, file: str, cells: Mapping[str, Cell], *, joint: str = ": ") -> None:
-        self.draft, self.file, self.cells, self._joint = draft, file, cells, joint
-        self._open = dict.fromkeys(cells)
+    def __init__(
+        self, conversion: Conversion, file: str, by_name: Mapping[str, Setting], *, separator: str = ": "
+    ) -> None:
+        self.conversion = conversion
+        self.file = file
+        self.by_name = by_name
+        self._separator = separator  # between a name and its value in the report
+        self._pending = dict.fromkeys(by_name)  # the names that have no report entry yet, in order
 
     def __contains__(self, name: str) -> bool:
-        return name in self.cells and self.cells[name].value is not None
+        return name in self.by_name and self.by_name[name].value is not None
 
     def pending(self, prefix: str = "") -> list[str]:
-        return [name for name in self._open if name.startswith(prefix)]
+        """Return the names that start with `prefix` and have no report entry yet."""
+        return [name for name in self._pending if name.startswith(prefix)]
 
     def first(self, *names: str) -> str:
         """Return the one of several spellings that the file uses."""
         return next((name for name in names if name in self), names[0])
 
-    def get(self, name: str, kind: Kind, default: Any = None) -> Any:
+    def get(self, name: str, parse: ValueParser, default: Any = None) -> Any:
         """Read a value that must be known, without accounting for it."""
         if name not in self:
             return default
-        cell = self.cells[name]
-        if cell.unknown:
-            raise self.error(name, f"is needed, but {cell.unknown}")
+        setting = self.by_name[name]
+        if setting.unknown:
+            raise self.error(name, f"is needed, but {setting.unknown}")
         try:
-            return kind(cell.value)
+            return parse(setting.value)
         except ValueError as error:
-            raise self.error(name, f"is {reprlib.repr(cell.value)}; make it {error}") from None
+            raise self.error(name, f"is {reprlib.repr(setting.value)}; make it {error}") from None
 
-    def take(self, name: str, key: str, kind: Kind, default: Any = None) -> Any:
+    def map(self, name: str, key: str, parse: ValueParser, default: Any = None) -> Any:
         """Map a setting to `key`. If it is absent, assume `default`, unless that is None."""
-        if (value := self.get(name, kind, default)) is not None:
-            self.give(name, {key: value})
+        if (value := self.get(name, parse, default)) is not None:
+            self.assign(name, {key: value})
         return value
 
-    def need(self, name: str, key: str, kind: Kind) -> Any:
+    def require(self, name: str, key: str, parse: ValueParser) -> Any:
+        """Like `map`, for a setting that has no default."""
         if name not in self:
             raise self.error(name, "is not set, and has no default; add it")
-        return self.take(name, key, kind)
+        return self.map(name, key, parse)
 
-    def path(self, name: str, key: str, *, required: bool = False, listed: bool = False) -> str | None:
-        """Like `take`, but what is unknown is left for the user to fill in."""
+    def map_path(self, name: str, key: str, *, required: bool = False, listed: bool = False) -> str | None:
+        """Like `map`, but what is unknown is left for the user to fill in."""
         if name not in self and not required:
             return None
-        value = unfilled(self.cells[name].value) if name in self else UNFILLED
-        self.give(name, {key: [value] if listed else value})
+        value = unfilled(self.by_name[name].value) if name in self else UNFILLED
+        self.assign(name, {key: [value] if listed else value})
         return value
 
-    def give(self, name: str, values: dict[str, Any]) -> None:
+    def assign(self, name: str, values: dict[str, Any]) -> None:
         """Record `values` as what a setting stands for, or as what its absence does."""
         if name not in self:
-            self._open.pop(name, None)
+            self._pending.pop(name, None)
             for key, value in values.items():
-                self.draft.assume(key, value, f"{name} is not set")
-        elif self.cells[name].unknown:
-            self.draft.values.update(values)
-            self.note("unknown", name, f"fill in {', '.join(values)}: {self.cells[name].unknown}")
+                self.conversion.assume(key, value, f"{name} is not set")
+        elif self.by_name[name].unknown:
+            self.conversion.values.update(values)
+            self.note("unknown", name, f"fill in {', '.join(values)}: {self.by_name[name].unknown}")
         else:
-            self._open.pop(name, None)
-            self.draft.map(self.label(name), values, self._line(name))
+            self._pending.pop(name, None)
+            self.conversion.map(self.label(name), values, self._line(name))
 
     def note(self, fate: Fate, name: str, detail: str) -> None:
-        self._open.pop(name, None)
-        self.draft.note(fate, self.label(name), detail, self._line(name))
+        self._pending.pop(name, None)
+        self.conversion.note(fate, self.label(name), detail, self._line(name))
 
     def skip(self, name: str, why: str) -> None:
-        if name in self._open:
+        """Report a setting as not needed, unless it is absent or has an entry already."""
+        if name in self._pending:
             self.note("not needed", name, why)
 
-    def only(self, name: str, kind: Kind, supported: Any, lacking: str) -> None:
+    def expect(self, name: str, parse: ValueParser, supported: Any, lacking: str) -> None:
         """Account for a setting of which raymega has just one value."""
-        if self.get(name, kind, supported) == supported:
+        if self.get(name, parse, supported) == supported:
             self.skip(name, "raymega always works this way")
         else:
             self.note("unsupported", name, lacking)
 
-    def choose(self, name: str, key: str, table: Mapping[str, Any], default: str) -> str:
+    def map_choice(self, name: str, key: str, table: Mapping[str, Any], default: str) -> str:
         """Map one of several words, and return it. Any other is unsupported, and gives the default's value."""
         word = str(self.get(name, str, default)).lower()
         if word in table:
-            self.give(name, {key: table[word]})
+            self.assign(name, {key: table[word]})
         else:
             self.note("unsupported", name, f"raymega has {', '.join(table)}; {key} is {table[default]} instead")
-            self.draft.values[key] = table[default]
+            self.conversion.values[key] = table[default]
         return word
 
-    def close(self, reasons: Iterable[tuple[str, str]] = ()) -> None:
+    def finish(self, reasons: Iterable[tuple[str, str]] = ()) -> None:
         """Account for all that is left. `reasons` pairs patterns of names with why those are not needed."""
         rules = [(re.compile(pattern), why) for pattern, why in reasons]
         for name in self.pending():
@@ -164,17 +173,18 @@ class Sheet:
                 self.note("not understood", name, "raymega does not know this setting, and leaves it out")
 
     def label(self, name: str) -> str:
-        if name not in self.cells:
+        if name not in self.by_name:
             return f"{name} (by default)"
-        cell = self.cells[name]
-        value = "null" if cell.value is None else str(cell.value)
+        setting = self.by_name[name]
+        value = "null" if setting.value is None else str(setting.value)
         value = value if len(value) <= 160 else f"{value[:157]}..."
-        label = name if cell.value is True and name.startswith("-") else f"{name}{self._joint}{value}"
-        return f"{label} ({cell.file})" if cell.file else label
+        label = name if setting.value is True and name.startswith("-") else f"{name}{self._separator}{value}"
+        return f"{label} ({setting.file})" if setting.file else label
 
     def error(self, name: str, problem: str) -> UserError:
-        cell = self.cells.get(name, Cell(None))
-        return UserError(f"{cell.file or self.file}{f', line {cell.line}' if cell.line else ''}: {name} {problem}")
+        setting = self.by_name.get(name, Setting(None))
+        line = f", line {setting.line}" if setting.line else ""
+        return UserError(f"{setting.file or self.file}{line}: {name} {problem}")
 
     def _line(self, name: str) -> int | None:
-        return self.cells[name].line if name in self.cells and not self.cells[name].file else None
+        return self.by_name[name].line if name in self.by_name and not self.by_name[name].file else None

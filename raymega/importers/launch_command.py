@@ -26,7 +26,7 @@ _TRAINS = re.compile(r"train|squad|finetun", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Option:
+class LauncherOption:
     launcher: str  # torchrun, deepspeed, srun, sbatch, mpirun, nsys ...
     name: str  # with no leading dashes, and with `_` between words
     value: Word | None
@@ -34,13 +34,13 @@ class Option:
 
 
 @dataclass(frozen=True)
-class Launch:
+class LaunchCommand:
     program: Word
     arguments: tuple[Word, ...]
     launchers: tuple[str, ...] = ()  # outermost first
-    options: tuple[Option, ...] = ()
+    options: tuple[LauncherOption, ...] = ()
     doubt: str | None = None  # the undecidable condition that it is under
-    others: tuple["Launch", ...] = field(default=(), repr=False)  # the script's other training commands
+    others: tuple["LaunchCommand", ...] = field(default=(), repr=False)  # the script's other training commands
 
     @property
     def line(self) -> int:
@@ -84,18 +84,18 @@ class Launch:
         return int(found[1]) if found and not word.unknown else None
 
 
-def find_launch(script: Script) -> Launch | None:
+def find_launch(script: Script) -> LaunchCommand | None:
     """Return the command that trains: of several, the first that looks most like it."""
     launches = [launch for command in script.commands if (launch := unwrap(command))]
     if not launches:
         return None
-    best = max(launches, key=lambda launch: (*_promise(launch), launch.doubt is None))
-    others = tuple(other for other in launches if other is not best and _promise(other) == _promise(best))
+    best = max(launches, key=lambda launch: (*_training_score(launch), launch.doubt is None))
+    others = tuple(other for other in launches if other is not best and _training_score(other) == _training_score(best))
     batch = tuple(option for words in script.directives for option in _options("sbatch", words))
     return replace(best, options=batch + best.options, others=others)
 
 
-def unwrap(command: Command) -> Launch | None:
+def unwrap(command: Command) -> LaunchCommand | None:
     """Split a command into its launchers, a Python program and its arguments."""
     words = (*command.via, *command.words)
     groups: list[tuple[str, list[Word]]] = []
@@ -108,7 +108,7 @@ def unwrap(command: Command) -> Launch | None:
             python = True
         elif _is_program(words, index, python):
             options = tuple(option for launcher, own in groups for option in _options(launcher, own))
-            return Launch(word, words[index + 1 :], tuple(name for name, _ in groups), options, command.doubt)
+            return LaunchCommand(word, words[index + 1 :], tuple(name for name, _ in groups), options, command.doubt)
         elif python and word.text == "-c":
             return None
         elif python and word.text in ("-m", "-u"):
@@ -123,7 +123,8 @@ def unwrap(command: Command) -> Launch | None:
 
 
 def _is_program(words: Sequence[Word], index: int, python: bool) -> bool:
-    word, before = words[index], words[index - 1].text if index else ""
+    word = words[index]
+    before = words[index - 1].text if index else ""
     if word.text.startswith("-"):
         return False
     if word.text.endswith(".py") or (before == "-m" and (python or any(w.text == "torchrun" for w in words[:index]))):
@@ -131,21 +132,27 @@ def _is_program(words: Sequence[Word], index: int, python: bool) -> bool:
     return bool(word.unknown and _PYTHON.fullmatch(PurePosixPath(before).name))
 
 
-def _options(launcher: str, words: Sequence[Word]) -> list[Option]:
+def _options(launcher: str, words: Sequence[Word]) -> list[LauncherOption]:
     options = []
     for word, after in zip(words, [*words[1:], None], strict=False):
         if not word.text.startswith("-"):
             continue
         name, equals, text = word.text.lstrip("-").partition("=")
         if launcher in ("srun", "sbatch") and re.fullmatch(r"[Nn]\d+", name):
-            name, equals, text = name[0], "=", name[1:]
-        value = replace(word, text=text) if equals else after if after and not after.text.startswith("-") else None
+            name, text = name[0], name[1:]
+            equals = "="
+        value = None
+        if equals:
+            value = replace(word, text=text)
+        elif after and not after.text.startswith("-"):
+            value = after
         name = _SHORT.get(launcher, {}).get(name, name).replace("-", "_")
-        options.append(Option(launcher, name, value, word.line))
+        options.append(LauncherOption(launcher, name, value, word.line))
     return options
 
 
-def _promise(launch: Launch) -> tuple[bool, bool]:
+def _training_score(launch: LaunchCommand) -> tuple[bool, bool]:
+    """Rank how much a command looks like training: by the program's name, and then by its number of flags."""
     flags = sum(word.text.startswith("--") for word in launch.arguments)
     return bool(_TRAINS.search(PurePosixPath(launch.program.text).name)) and flags > 0, flags >= 8
 

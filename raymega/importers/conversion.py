@@ -1,4 +1,4 @@
-"""What a dialect makes of a launch file: config values, and an account of every setting."""
+"""The result of converting a launch file: config values, and a report entry for each of its settings."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -7,7 +7,7 @@ Fate = Literal["mapped", "not needed", "assumed", "unsupported", "not understood
 
 
 @dataclass(frozen=True)
-class Entry:
+class ReportEntry:
     fate: Fate
     setting: str  # as the file has it, with its value; for an assumption, the raymega key
     detail: str
@@ -15,24 +15,23 @@ class Entry:
 
 
 @dataclass
-class Draft:
+class Conversion:
     dialect: str
     values: dict[str, Any] = field(default_factory=dict)  # by dotted key
     comments: dict[str, str] = field(default_factory=dict)  # worth keeping beside a key in the YAML
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[ReportEntry] = field(default_factory=list)
     findings: list[str] = field(default_factory=list)  # what would surprise the script's owner
 
     def map(self, setting: str, values: dict[str, Any], line: int | None = None) -> None:
         self.values.update(values)
-        self.entries.append(
-            Entry("mapped", setting, ", ".join(f"{key}={value}" for key, value in values.items()), line)
-        )
+        detail = ", ".join(f"{key}={value}" for key, value in values.items())
+        self.entries.append(ReportEntry("mapped", setting, detail, line))
 
     def assume(self, key: str, value: Any, why: str) -> None:
         """Set a key that the file does not: from the dialect's defaults, or a guess."""
         self.values[key] = value
-        self.entries.append(Entry("assumed", f"{key}={value}", why))
+        self.entries.append(ReportEntry("assumed", f"{key}={value}", why))
 
     def note(self, fate: Fate, setting: str, detail: str, line: int | None = None) -> None:
         """Account for a setting that gives no value. An `unsupported` one makes `train` refuse the config."""
-        self.entries.append(Entry(fate, setting, detail, line))
+        self.entries.append(ReportEntry(fate, setting, detail, line))

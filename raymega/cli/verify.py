@@ -4,8 +4,7 @@ import sys
 from functools import partial
 from typing import TYPE_CHECKING
 
-from raymega.cli.arguments import ConfigFile, Json, Overrides
-from raymega.cli.output import show
+from raymega.cli.arguments import ConfigFile, Json, Overrides, show
 from raymega.display import say
 from raymega.errors import TrainingError
 
@@ -38,7 +37,8 @@ def _conclude(comparison: "Comparison", lines: list[str], as_json: bool) -> None
 
     worst = ", ".join(f"{name} {difference:.1e}" for name, difference in comparison.differences.items())
     lines += [f"Worst difference in {comparison.steps} steps: {worst}, with {comparison.attention} attention."]
-    lines += ["The curves match."] * comparison.passed
+    if comparison.passed:
+        lines.append("The curves match.")
     differences = {name: finite(difference) for name, difference in comparison.differences.items()}
     show({"passed": comparison.passed, "steps": comparison.steps, "differences": differences}, lines, as_json)
     if not comparison.passed:

@@ -1,6 +1,12 @@
-"""Removing what a file picks up on its way through a browser or a chat. Every line keeps its number."""
+"""Finds the files that a launch file names, and cleans a file's text of what a browser or a chat added to it."""
 
+import os
 import re
+from pathlib import Path, PurePosixPath
+
+from raymega.storage.text import read_text
+
+MAX_BYTES = 2**20
 
 # `<Specify path>`, but neither `<in >out` nor `<<END>file`.
 PLACEHOLDER = re.compile(r"(?<!<)<[A-Za-z][\w ./,:'-]{0,120}(?<! )>")
@@ -14,7 +20,10 @@ _HEAD_LINES = 20
 
 
 def clean(text: str) -> str:
-    """Return `text` with no title, page residue, table bars, code fence or typographic punctuation."""
+    """Return `text` with no title, page residue, table bars, code fence or typographic punctuation.
+
+    Every line keeps its number.
+    """
     text = text.replace("\r\n", "\n").replace("\r", "\n").translate(_SPACES)
     text = re.sub(r"“([^“”\n]*)”", r'"\1"', text)
     text = re.sub(r"‘([^‘’\n]*)’", r"'\1'", text)
@@ -37,3 +46,24 @@ def _blank_head(lines: list[str]) -> None:
             lines[index] = ""
         elif line.strip():
             return
+
+
+def find_side_file(path: str, script_path: str | os.PathLike[str]) -> Path | None:
+    """Look from the working folder, from the script's folder, and by bare name beside the script.
+
+    Only a regular file within the size limit counts, since a pipe or a device could block or never end.
+    """
+    folder = Path(script_path).parent
+    for candidate in (Path(path), folder / path, folder / PurePosixPath(path).name):
+        try:
+            if candidate.is_file() and candidate.stat().st_size <= MAX_BYTES:
+                return candidate
+        except (OSError, ValueError):
+            continue
+    return None
+
+
+def read_side_file(path: str, script_path: str | os.PathLike[str]) -> str | None:
+    """Return the cleaned text of the file that `find_side_file` finds."""
+    found = find_side_file(path, script_path)
+    return None if found is None else clean(read_text(found, limit=MAX_BYTES, what="side file"))

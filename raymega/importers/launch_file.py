@@ -5,15 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from raymega.importers.cleaning import clean
-from raymega.importers.launch import Launch, find_launch
+from raymega.importers.launch_command import LaunchCommand, find_launch
 from raymega.importers.shell import Script, interpret
-from raymega.importers.sidefiles import MAX_BYTES, read_side_file
+from raymega.importers.text import MAX_BYTES, clean, read_side_file
 from raymega.storage.text import read_text
 
 
 @dataclass
-class Source:
+class LaunchFile:
     path: str
     text: str  # cleaned
     variables: Mapping[str, str] = field(default_factory=dict)
@@ -22,7 +21,7 @@ class Source:
     @classmethod
     def read(
         cls, path: str | os.PathLike[str], variables: Mapping[str, str] | None = None, preset: str | None = None
-    ) -> "Source":
+    ) -> "LaunchFile":
         text = clean(read_text(path, limit=MAX_BYTES, what="launch file"))
         return cls(os.fspath(path), text, variables or {}, preset)
 
@@ -32,7 +31,7 @@ class Source:
         return interpret(self.text, self.path, self.variables)
 
     @cached_property
-    def launch(self) -> Launch | None:
+    def launch(self) -> LaunchCommand | None:
         return find_launch(self.script)
 
     def side_text(self, path: str) -> str | None:
