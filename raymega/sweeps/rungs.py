@@ -66,7 +66,8 @@ class AshaRungs:
         }
         changes["run.eval_at"] = sorted({*trial.run.eval_at, *self.rung_steps(batch)})
         for name in ("decay_steps", "wsd_decay_steps", "hold_steps"):
-            if (steps := getattr(trial.optim, name)) is not None and f"optim.{name}" not in values:
+            steps = getattr(trial.optim, name)
+            if steps is not None and f"optim.{name}" not in values:
                 changes[f"optim.{name}"] = steps * config.train.global_batch / batch
         return load_config(trial, changes)
 
