@@ -54,7 +54,7 @@ def test_imports_point_one_way():
 @pytest.mark.parametrize(
     ("module", "absent"),
     [
-        ("raymega.cli.main", "torch ray numpy mlflow"),
+        ("raymega.cli.main", "torch ray numpy mlflow omegaconf"),
         ("raymega.reporting.inspect, raymega.reporting.report, raymega.reporting.status", "torch ray mlflow"),
         ("raymega.planner.report", "torch ray mlflow transformers"),
         ("raymega.launch.driver.supervisor", "torch mlflow transformers"),

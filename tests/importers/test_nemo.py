@@ -3,6 +3,8 @@
 import math
 
 import pytest
+from omegaconf import OmegaConf
+from omegaconf.basecontainer import BaseContainer
 
 from raymega.errors import UserError
 from raymega.importers import nemo
@@ -131,3 +133,47 @@ def test_a_needed_value_names_its_line(read, value, message):
 def test_expansion_is_bounded(read):
     with pytest.raises(UserError, match="takes the interpolations over"):
         read(GPT + "k0: x\n" + "".join(f"k{n + 1}: '{f'${{k{n}}}' * 10}'\n" for n in range(12)))
+
+
+@pytest.mark.parametrize(
+    "value",
+    ["${oc.env:DEPTH}", "${env:DEPTH}", "${oc.decode:${oc.env:DEPTH}}", "${oc.${name}:DEPTH}", "${own:2}", "${f:(2)}"],
+)
+def test_no_registered_resolver_is_called_or_changed(read, monkeypatch, value):
+    calls = []
+    monkeypatch.setenv("DEPTH", "2")
+    monkeypatch.setitem(BaseContainer._resolvers, "own", lambda *args: calls.append(args))
+    registered = dict(BaseContainer._resolvers)
+    with pytest.raises(UserError, match=r"line 11: model\.num_layers is needed, but .*add --var"):
+        read(GPT.replace("num_layers: 2", f"num_layers: {value}") + "name: env\n")
+    assert not calls and registered == BaseContainer._resolvers
+    assert OmegaConf.create({"depth": "${oc.env:DEPTH}"}).depth == "2"
+
+
+@pytest.mark.parametrize(
+    ("value", "path"),
+    [
+        ("${oc.env:CORPUS,007}/a", "007/a"),
+        (r"/\${root}", "/${root}"),
+        ("/${model.${key}}", "/2"),
+        ("${oc.env:A,}/a", "/a"),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_defaults_escapes_and_computed_keys(read, value, path):
+    text = GPT.replace('"${root}/a"', f"'{value}'") + "key: num_layers\n"
+    assert config_of(read(text)).data.paths[0] == path
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        ("${a}" * 3000, "characters long"),
+        ("${" * 2000 + "a" + "}" * 2000, "over the limit"),
+        ("${" * 250 + "a" + "}" * 250, "too deeply"),
+    ],
+    ids=["long", "costly", "deep"],
+)
+def test_parsing_is_bounded(read, value, message):
+    with pytest.raises(UserError, match=f"line 20: extra .*{message}"):
+        read(f"{GPT}extra: {value}\n")

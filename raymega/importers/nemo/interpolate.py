@@ -1,9 +1,16 @@
-"""OmegaConf's `${...}`, with NeMo's arithmetic. What lies outside the file stays unknown, unless `--var` gives it."""
+"""Resolves `${...}` in NeMo's YAML. What lies outside the file stays unknown, unless `--var` gives it.
+
+OmegaConf parses and evaluates each value, but no config object is made. One would call the resolvers that are
+registered for the whole process, such as `oc.env` and those of a program that also imports NeMo. OmegaConf's grammar
+visitor is given our own two callbacks instead, so that registry is neither read nor changed.
+"""
 
 import math
+import operator
 import re
+import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from raymega.config.check import UNFILLED
@@ -11,18 +18,27 @@ from raymega.config.load import MAX_VALUES, parse_yaml
 from raymega.errors import UserError
 from raymega.importers.settings import Setting, number
 
-MAX_DEPTH = 32
-MAX_EXPANDED = 2**22  # characters, over the whole file
+MAX_DEPTH = 32  # of a chain of references
+MAX_LENGTH = 2**13  # of one value that holds an interpolation
+MAX_PARSED = 2**18  # characters that the parser may have to read, over the whole file
+MAX_EXPANDED = 2**22  # characters that interpolations give, over the whole file
 _MOUNT = "training."  # where NeMo's launcher puts a training config
-_INNERMOST = re.compile(r"(?<!\\)\$\{([^{}]*)\}")
+_ONE_REFERENCE = re.compile(r"\$\{([^{}]*)\}")
 _ARITHMETIC: dict[str, Callable[[float, float], float]] = {
-    "multiply": lambda a, b: a * b,
-    "sum": lambda a, b: a + b,
-    "subtract": lambda a, b: a - b,
-    "int_div": lambda a, b: a // b,
-    "divide_floor": lambda a, b: a // b,
+    "multiply": operator.mul,
+    "sum": operator.add,
+    "subtract": operator.sub,
+    "int_div": operator.floordiv,
+    "divide_floor": operator.floordiv,
     "divide_ceil": lambda a, b: math.ceil(a / b),
 }
+
+
+@dataclass(frozen=True)
+class _SameAs:
+    """The value of a setting that copies another."""
+
+    key: str
 
 
 def resolve(by_name: Mapping[str, Setting], variables: Mapping[str, str], file: str) -> dict[str, Setting]:
@@ -43,10 +59,11 @@ def _copy_sections(by_name: dict[str, Setting]) -> dict[str, Setting]:
             sections.setdefault(key[: dot.start()], []).append(key)
     copied: dict[str, Setting] = {}
     for key, setting in by_name.items():
-        match = _INNERMOST.fullmatch(setting.value) if isinstance(setting.value, str) else None
-        if match and (section := _absolute(match[1], key)) in sections and len(copied) < MAX_VALUES:
+        reference = _ONE_REFERENCE.fullmatch(setting.value) if isinstance(setting.value, str) else None
+        section = _absolute(reference[1], key) if reference else None
+        if section in sections and len(copied) < MAX_VALUES:
             for inner in sections[section]:
-                copied.setdefault(key + inner.removeprefix(section), replace(setting, value=f"${{{inner}}}"))
+                copied.setdefault(key + inner.removeprefix(section), replace(setting, value=_SameAs(inner)))
         else:
             copied[key] = setting
     return copied
@@ -59,10 +76,15 @@ def _absolute(reference: str, key: str) -> str:
 
 
 class _Resolver:
+    """Resolves each setting once. `gaps` collects the reasons why a part of one is unknown."""
+
     def __init__(self, raw: dict[str, Setting], variables: Mapping[str, str], file: str) -> None:
-        self.raw, self._variables, self._file = raw, variables, file
+        self.raw = raw
+        self._variables = variables
+        self._file = file
         self._done: dict[str, Setting] = {}
-        self._active: list[str] = []
+        self._active: list[str] = []  # the keys being resolved, each of which refers to the next
+        self._parsed = 0
         self._expanded = 0
 
     def setting(self, key: str) -> Setting:
@@ -77,34 +99,45 @@ class _Resolver:
         return self._done[key]
 
     def _value(self, value: Any, key: str, gaps: list[str]) -> Any:
+        if isinstance(value, _SameAs):
+            return self._counted(self._look_up(value.key, gaps))
         if isinstance(value, list):
             # A list is a level of its own for relative references.
             return [self._value(item, f"{key}.item", gaps) for item in value]
         if value == UNFILLED:
             gaps.append(f"the file leaves it open; add --var {key}=...")
-        if not isinstance(value, str):
-            return value
-        for _ in range(MAX_DEPTH):
-            if match := _INNERMOST.fullmatch(value):
-                return self._evaluate(match[1], key, gaps)
-            value, changes = _INNERMOST.subn(lambda match: str(self._evaluate(match[1], key, gaps)), value)
-            if not changes:
-                return value.replace("\\${", "${")
-        raise self._error(f"nests interpolations over {MAX_DEPTH} deep")
-
-    def _evaluate(self, body: str, key: str, gaps: list[str]) -> Any:
-        name, colon, rest = body.partition(":")
-        arguments = [part.strip(" '\"") for part in rest.split(",")]
-        value = self._call(name.strip(), arguments, gaps) if colon else self._look_up(_absolute(body, key), gaps)
-        self._expanded += len(str(value))
-        if self._expanded > MAX_EXPANDED:
-            raise self._error(f"takes the interpolations over {MAX_EXPANDED:,} characters")
+        if isinstance(value, str) and "}" in value.partition("${")[2]:
+            return self._interpolate(value, key, gaps)
         return value
+
+    def _interpolate(self, text: str, key: str, gaps: list[str]) -> Any:
+        from omegaconf.errors import OmegaConfBaseException
+        from omegaconf.grammar_parser import parse
+        from omegaconf.grammar_visitor import GrammarVisitor
+
+        def on_reference(reference: Any, memo: Any) -> Any:
+            name = reference if isinstance(reference, str) else reference.raw  # OmegaConf 2.3 passes a string
+            return self._counted(self._look_up(_absolute(name, key), gaps))
+
+        def on_resolver(name: str, args: tuple[Any, ...], args_str: tuple[str, ...]) -> Any:
+            # An argument is taken as it is written, so that a default of `007` is not turned into 7.
+            texts = [str(arg) if "${" in written else written for arg, written in zip(args, args_str, strict=True)]
+            return self._counted(self._call(name, [each.strip(" '\"") for each in texts] or [""], gaps))
+
+        self._check_parsing_cost(text)
+        try:
+            with warnings.catch_warnings(action="ignore"):  # OmegaConf warns of an empty argument
+                return GrammarVisitor(on_reference, on_resolver, memo=None).visit(parse(text))
+        except RecursionError:
+            raise self._error("nests interpolations too deeply") from None
+        except (OmegaConfBaseException, ValueError):
+            return self._unresolved(text, gaps)
 
     def _look_up(self, name: str, gaps: list[str]) -> Any:
         if name in self.raw:
             found = self.setting(name)
-            gaps += [found.unknown] if found.unknown else []
+            if found.unknown:
+                gaps.append(found.unknown)
             return found.value
         if name in self._variables:
             return self._variables[name]
@@ -112,6 +145,7 @@ class _Resolver:
         return UNFILLED
 
     def _call(self, name: str, arguments: list[str], gaps: list[str]) -> Any:
+        """Stand in for every resolver: `--var` is the environment, and only NeMo's arithmetic is worked out."""
         if name in ("oc.env", "env"):
             if arguments[0] in self._variables or len(arguments) > 1:
                 default = ",".join(arguments[1:])
@@ -121,9 +155,27 @@ class _Resolver:
         try:
             result = number(_ARITHMETIC[name](*map(number, arguments)))
         except (KeyError, TypeError, ValueError, ArithmeticError):
-            gaps.append(f"${{{name}:{','.join(arguments)}}} cannot be worked out; add --var {self._active[-1]}=...")
-            return UNFILLED
+            return self._unresolved(f"${{{name}:{','.join(arguments)}}}", gaps)
         return int(result) if result.is_integer() else result
+
+    def _unresolved(self, text: str, gaps: list[str]) -> str:
+        gaps.append(f"{text} cannot be worked out; add --var {self._active[-1]}=...")
+        return UNFILLED
+
+    def _check_parsing_cost(self, text: str) -> None:
+        """OmegaConf's parser is slow, and may read the rest of a value again at each bracket that it opens."""
+        if len(text) > MAX_LENGTH:
+            raise self._error(f"holds an interpolation and is over {MAX_LENGTH:,} characters long")
+        self._parsed += len(text) * (text.count("{") + text.count("["))
+        if self._parsed > MAX_PARSED:
+            raise self._error("takes the file over the limit on the number and nesting of interpolations")
+
+    def _counted(self, value: Any) -> Any:
+        """Return an interpolation's value, after counting it towards the limit."""
+        self._expanded += len(str(value))
+        if self._expanded > MAX_EXPANDED:
+            raise self._error(f"takes the interpolations over {MAX_EXPANDED:,} characters")
+        return value
 
     def _error(self, problem: str) -> UserError:
         key = self._active[-1]
