@@ -1,5 +1,7 @@
 """DeepSpeed BERT, with its three side files."""
 
+import json
+
 import pytest
 
 from raymega.errors import UserError
@@ -16,10 +18,10 @@ LANS = "--optimizer lans --use_lr_scheduler --warmup_proportion .1 --constant_pr
 
 @pytest.fixture
 def read(tmp_path):
-    def read(json, flags=LANS, launcher="--num_gpus 4"):
-        if json is not None:
+    def read(engine, flags=LANS, launcher="--num_gpus 4"):
+        if engine is not None:
             (tmp_path / "model.json").write_text(json.dumps(MODEL))
-            (tmp_path / "engine.json").write_text(json if isinstance(json, str) else json.dumps(json, indent=1))
+            (tmp_path / "engine.json").write_text(engine if isinstance(engine, str) else json.dumps(engine, indent=1))
         return convert(deepspeed, tmp_path / "job.sh", COMMAND.format(launcher=launcher, flags=flags))
 
     return read
@@ -37,7 +39,7 @@ def test_the_scripts_own_optimizer(read):
 
 
 def test_the_optimizer_in_the_json(read):
-    json = {
+    engine = {
         "train_batch_size": 30,
         "train_micro_batch_size_per_gpu": 4,
         "fp16": {"enabled": True, "initial_scale_power": 12},
@@ -45,7 +47,7 @@ def test_the_optimizer_in_the_json(read):
         "scheduler": {"type": "WarmupDecayLR", "params": {"warmup_max_lr": 2e-4, "total_num_steps": 150}},
         "novelty": 1,
     }
-    conversion = read(json, flags="")
+    conversion = read(engine, flags="")
     optim = config_of(conversion).optim
     assert (optim.kind, optim.lr, optim.decay_steps, optim.loss_scale.initial) == ("adamw", 2e-4, 150, 4096)
     assert "warmup_type" in settings(conversion, "unsupported") and "novelty" in settings(conversion, "not understood")
@@ -70,6 +72,6 @@ def test_missing_side_files_are_assumed(read):
     ("engine", "message"),
     [("{\n,", "engine.json.*line 2"), ("[]", "not a JSON object"), ({"train_batch_size": "x"}, "engine.json, line 2")],
 )
-def test_a_damaged_side_file(read, json, message):
+def test_a_damaged_side_file(read, engine, message):
     with pytest.raises(UserError, match=message):
-        read(json)
+        read(engine)
