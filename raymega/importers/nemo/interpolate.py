@@ -128,6 +128,8 @@ class _Resolver:
         try:
             with warnings.catch_warnings(action="ignore"):  # OmegaConf warns of an empty argument
                 return GrammarVisitor(on_reference, on_resolver, memo=None).visit(parse(text))
+        except UserError:  # a limit that a callback met; it is a ValueError too
+            raise
         except RecursionError:
             raise self._error("nests interpolations too deeply") from None
         except (OmegaConfBaseException, ValueError):
