@@ -3,10 +3,12 @@
 import math
 
 import pytest
+from omegaconf import OmegaConf
+from omegaconf.basecontainer import BaseContainer
 
 from raymega.errors import UserError
 from raymega.importers import nemo
-from tests.importers.drafts import config_of, convert, found, settings
+from tests.importers.conversions import config_of, convert, found, settings
 
 GPT = """\
 trainer:
@@ -83,23 +85,23 @@ def test_schedules(read, sched, expected):
 
 
 def test_every_setting_is_accounted_for(read):
-    draft = read(GPT + "  headscale: true\n  activation: squared-relu\n  novelty: 1\n  onnx_safe: false\n")
-    assert settings(draft, "unsupported") == "model.activation: squared-relu | model.headscale: True"
-    assert settings(draft, "not understood") == "model.novelty: 1"
-    assert {entry.line for entry in draft.entries} >= {*range(2, 7), *range(8, 15), 16, 17, *range(19, 24)}
+    conversion = read(GPT + "  headscale: true\n  activation: squared-relu\n  novelty: 1\n  onnx_safe: false\n")
+    assert settings(conversion, "unsupported") == "model.activation: squared-relu | model.headscale: True"
+    assert settings(conversion, "not understood") == "model.novelty: 1"
+    assert {entry.line for entry in conversion.entries} >= {*range(2, 7), *range(8, 15), 16, 17, *range(19, 24)}
 
 
 def test_bert_and_a_batch_that_nemo_refuses(read):
-    draft = read(GPT + "  bert_binary_head: false\n", model__global_batch_size="12")
-    assert config_of(draft).task.sentence_task == "none" and found(draft, "12 is not a multiple")
+    conversion = read(GPT + "  bert_binary_head: false\n", model__global_batch_size="12")
+    assert config_of(conversion).task.sentence_task == "none" and found(conversion, "12 is not a multiple")
 
 
 def test_includes_are_mounted_and_overridden(read, tmp_path):
     (tmp_path / "stack.yaml").write_text("num_layers: 3\nhidden_size: 32\nnum_attention_heads: 2\nactivation: geglu\n")
-    draft = read(T5)
-    model = config_of(draft).model
+    conversion = read(T5)
+    model = config_of(conversion).model
     assert (model.num_layers, model.num_decoder_layers, model.activation) == (3, 1, "geglu")
-    assert not settings(draft, "unsupported")
+    assert not settings(conversion, "unsupported")
     assert "decoder.hidden_size: 16" in settings(read(T5, model__decoder__hidden_size="16"), "unsupported")
 
 
@@ -131,3 +133,47 @@ def test_a_needed_value_names_its_line(read, value, message):
 def test_expansion_is_bounded(read):
     with pytest.raises(UserError, match="takes the interpolations over"):
         read(GPT + "k0: x\n" + "".join(f"k{n + 1}: '{f'${{k{n}}}' * 10}'\n" for n in range(12)))
+
+
+@pytest.mark.parametrize(
+    "value",
+    ["${oc.env:DEPTH}", "${env:DEPTH}", "${oc.decode:${oc.env:DEPTH}}", "${oc.${name}:DEPTH}", "${own:2}", "${f:(2)}"],
+)
+def test_no_registered_resolver_is_called_or_changed(read, monkeypatch, value):
+    calls = []
+    monkeypatch.setenv("DEPTH", "2")
+    monkeypatch.setitem(BaseContainer._resolvers, "own", lambda *args: calls.append(args))
+    registered = dict(BaseContainer._resolvers)
+    with pytest.raises(UserError, match=r"line 11: model\.num_layers is needed, but .*add --var"):
+        read(GPT.replace("num_layers: 2", f"num_layers: {value}") + "name: env\n")
+    assert not calls and registered == BaseContainer._resolvers
+    assert OmegaConf.create({"depth": "${oc.env:DEPTH}"}).depth == "2"
+
+
+@pytest.mark.parametrize(
+    ("value", "path"),
+    [
+        ("${oc.env:CORPUS,007}/a", "007/a"),
+        (r"/\${root}", "/${root}"),
+        ("/${model.${key}}", "/2"),
+        ("${oc.env:A,}/a", "/a"),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_defaults_escapes_and_computed_keys(read, value, path):
+    text = GPT.replace('"${root}/a"', f"'{value}'") + "key: num_layers\n"
+    assert config_of(read(text)).data.paths[0] == path
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        ("${a}" * 3000, "characters long"),
+        ("${" * 2000 + "a" + "}" * 2000, "over the limit"),
+        ("${" * 250 + "a" + "}" * 250, "too deeply"),
+    ],
+    ids=["long", "costly", "deep"],
+)
+def test_parsing_is_bounded(read, value, message):
+    with pytest.raises(UserError, match=f"line 20: extra .*{message}"):
+        read(f"{GPT}extra: {value}\n")
