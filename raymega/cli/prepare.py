@@ -55,7 +55,7 @@ def prepare(
         DocumentRule | None,
         typer.Option(help="What ends a document in plain text (blank, or line in a file with no blank lines)."),
     ] = None,
-    encoding: Annotated[str | None, typer.Option(metavar="NAME", help="For files in neither UTF-8 nor UTF-16.")] = None,
+    encoding: Annotated[str | None, typer.Option(metavar="NAME", help="For unmarked files that are not UTF-8.")] = None,
     workers: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Ray workers (every CPU). The output never depends on it.")
     ] = None,

@@ -1,8 +1,9 @@
 """Lines and field names of text files, as every streaming reader takes them."""
 
-import io
 from collections.abc import Iterable, Iterator
 from typing import IO
+
+from raymega.storage.text import encoding_name, lines_before
 
 # A tokenizer needs about 100 bytes of memory for each character of the document that it is working on.
 MAX_CHARACTERS = 2**24
@@ -11,9 +12,17 @@ TOO_LONG = f"over the limit of {MAX_CHARACTERS:,} characters for a line or docum
 Lines = Iterator[tuple[int, str | None]]
 
 
-def numbered_lines(stream: IO[bytes], encoding: str) -> Lines:
-    """Yield each line with its number, or None for one over the limit. Bad bytes become lone surrogates."""
-    text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
+class UndecodableLine(UnicodeError):
+    """Reading cannot go on past this line, as in UTF-16 that is cut short."""
+
+    def __init__(self, number: int, error: UnicodeDecodeError) -> None:
+        super().__init__(str(error))
+        self.number = number
+        self.encoding = encoding_name(error)
+
+
+def numbered_lines(text: IO[str]) -> Lines:
+    """Yield each line with its number, or None for one over the limit."""
     number = 0
     try:
         while line := text.readline(MAX_CHARACTERS + 1):
@@ -24,9 +33,8 @@ def numbered_lines(stream: IO[bytes], encoding: str) -> Lines:
             yield number, None
             while line and line[-1] != "\n":
                 line = text.readline(2**20)
-    finally:
-        if not stream.closed:
-            text.detach()  # or it would close the caller's stream
+    except UnicodeDecodeError as error:
+        raise UndecodableLine(number + lines_before(error) + 1, error) from None
 
 
 def is_unicode(text: str) -> bool:

@@ -6,10 +6,12 @@ from itertools import islice
 
 from raymega.config.schema import DataConfig, DataFormat
 from raymega.data.files import DataFile
-from raymega.data.lines import TOO_LONG, is_unicode, numbered_lines
+from raymega.data.lines import TOO_LONG, UndecodableLine, is_unicode, numbered_lines
 from raymega.data.tables import BAD_QUOTE, Table
 from raymega.errors import ConfigError, DataError
-from raymega.storage.text import HEAD_BYTES, detect_encoding
+from raymega.storage.text import HAS_NUL, HEAD_SIZE, open_text
+
+_NUL_REMEDY = "save text as UTF-8 with no NUL, or give token ids as a .bin and .idx pair"
 
 
 @dataclass(frozen=True)
@@ -53,18 +55,20 @@ def strict_rows(file: DataFile, table: Table) -> Iterator[tuple[int, list[str]]]
 
 def _lines(file: DataFile) -> Iterator[tuple[int, str]]:
     try:
-        with file.reading() as path, path.open("rb") as raw:
-            encoding = detect_encoding(raw.read(HEAD_BYTES))
-            raw.seek(0)
-            for number, line in numbered_lines(raw, encoding):
+        with file.reading() as path, open_text(path.open("rb")) as text:
+            for number, line in numbered_lines(text):
                 if line is None:
                     raise DataError(f"{file.name}, line {number}: {TOO_LONG}; split it")
                 if "\0" in line:
-                    raise DataError(f"{file.name}, line {number}: a NUL character, which text does not have; remove it")
+                    raise DataError(f"{file.name}, line {number}: {HAS_NUL}; {_NUL_REMEDY}")
+                if not is_unicode(line) and "\0" in text.read(HEAD_SIZE):
+                    raise DataError(f"{file.name}, line {number}: not UTF-8, and then {HAS_NUL}; {_NUL_REMEDY}")
                 if not is_unicode(line):
                     raise DataError(f"{file.name}, line {number}: not UTF-8 text; save the file as that")
                 yield number, line
-    except UnicodeError:
-        raise DataError(f"{file.name} is not valid {encoding.upper()}; save the file as UTF-8") from None
+    except UndecodableLine as error:
+        raise DataError(
+            f"{file.name}, line {error.number}: not valid {error.encoding}; save the file as UTF-8"
+        ) from None
     except OSError as error:
         raise DataError(f"{file.name} cannot be read: {error.strerror or error}") from None

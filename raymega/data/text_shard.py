@@ -18,7 +18,7 @@ from raymega.data.shard_writer import ShardWriter
 from raymega.data.tokenizer import Tokenizer
 from raymega.errors import DataError
 
-_VERSION = 1  # of what the cache holds
+_VERSION = 2  # of what the cache holds; version 1 may hold the tokens of a binary file that was read as UTF-16
 _BATCH_RECORDS = 256
 
 

@@ -26,7 +26,7 @@ class PrepareOptions:
     sentences: bool = False
     eod: bool | None = None  # None: without `sentences`, if the tokenizer has such a token
     format: Format | None = None  # None: by each file's name and first bytes
-    encoding: str | None = None  # None: UTF-8, or UTF-16 or UTF-32 where the first bytes say so
+    encoding: str | None = None  # of files with no byte-order mark; None: UTF-8
     text_key: str | None = None  # None: "text"
     documents: DocumentRule | None = None  # None: "blank" for a file with blank lines, else "line"
     shuffle: bool = False

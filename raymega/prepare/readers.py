@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import count
 from typing import IO
 
-from raymega.data.lines import MAX_CHARACTERS, TOO_LONG, is_unicode, match_key, missing_key, numbered_lines
+from raymega.data.lines import MAX_CHARACTERS, TOO_LONG, Lines, is_unicode, match_key, missing_key
 from raymega.data.tables import Table
 from raymega.errors import DataError
 from raymega.prepare.options import DocumentRule
@@ -14,10 +14,10 @@ from raymega.prepare.rows import BAD_ENCODING, TEXT_KEY_REMEDY, Document, Row, S
 _PARQUET_BATCH_ROWS = 64
 
 
-def choose_document_rule(source: Source, stream: IO[bytes]) -> DocumentRule:
+def choose_document_rule(lines: Lines) -> DocumentRule:
     """Look for a blank line between two lines of text, no further than the longest document could reach."""
     characters, after_blank = 0, False
-    for _, line in numbered_lines(stream, source.encoding):
+    for _, line in lines:
         if line is None or characters > MAX_CHARACTERS:
             break
         if not line.strip():
@@ -29,9 +29,9 @@ def choose_document_rule(source: Source, stream: IO[bytes]) -> DocumentRule:
     return "line"
 
 
-def read_plain_text(source: Source, stream: IO[bytes]) -> Iterator[Row]:
+def read_plain_text(source: Source, lines: Lines) -> Iterator[Row]:
     pending = _Lines()
-    for number, raw in numbered_lines(stream, source.encoding):
+    for number, raw in lines:
         if raw is None or not is_unicode(raw):
             yield Skip(number, TOO_LONG if raw is None else BAD_ENCODING)
             continue
@@ -69,10 +69,10 @@ class _Lines:
         self._lines, self._characters = [], 0
 
 
-def read_json_lines(source: Source, stream: IO[bytes]) -> Iterator[Row]:
+def read_json_lines(source: Source, lines: Lines) -> Iterator[Row]:
     decoder = json.JSONDecoder(strict=False)  # allows a raw tab in a string
     first = True
-    for number, line in numbered_lines(stream, source.encoding):
+    for number, line in lines:
         if line is None:
             yield Skip(number, TOO_LONG)
         elif line := line.strip():
@@ -100,9 +100,9 @@ def _json_row(decoder: json.JSONDecoder, number: int, line: str, key: str) -> Ro
     )
 
 
-def read_table(source: Source, stream: IO[bytes]) -> Iterator[Row]:
+def read_table(source: Source, lines: Lines) -> Iterator[Row]:
     table = Table([source.text_key], TEXT_KEY_REMEDY, forgiving=True)
-    for number, cells in table.rows(source.path, numbered_lines(stream, source.encoding)):
+    for number, cells in table.rows(source.path, lines):
         yield Skip(number, cells) if isinstance(cells, str) else checked(number, cells[0])
 
 

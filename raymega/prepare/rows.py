@@ -18,7 +18,7 @@ class Source:
     path: str
     size: int
     format: Format
-    encoding: str
+    encoding: str  # unless the file has a byte-order mark
     text_key: str
     documents: DocumentRule = "line"
 

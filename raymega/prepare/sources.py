@@ -12,12 +12,12 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, cast
 
-from raymega.data.lines import TOO_LONG
+from raymega.data.lines import TOO_LONG, UndecodableLine, numbered_lines
 from raymega.errors import ConfigError, DataError
 from raymega.prepare.options import Format, PrepareOptions
 from raymega.prepare.readers import choose_document_rule, read_json_lines, read_parquet, read_plain_text, read_table
 from raymega.prepare.rows import EMPTY, Document, Row, Skip, Source
-from raymega.storage.text import HEAD_BYTES, detect_encoding
+from raymega.storage.text import HEAD_SIZE, open_text
 
 _FORMATS: dict[str, Format] = {
     ".txt": "text",
@@ -29,7 +29,7 @@ _FORMATS: dict[str, Format] = {
     ".tsv": "csv",
     ".parquet": "parquet",
 }
-_READERS = {"text": read_plain_text, "jsonl": read_json_lines, "csv": read_table, "parquet": read_parquet}
+_LINE_READERS = {"text": read_plain_text, "jsonl": read_json_lines, "csv": read_table}
 _FOREIGN = {
     b"PK\x03\x04": "a zip archive or an Office file; unpack it, or save it as text or CSV",
     b"\x28\xb5\x2f\xfd": "compressed with zstd; decompress it, or use gzip",
@@ -39,6 +39,7 @@ _FOREIGN = {
     b"version https://git-lfs": "a Git LFS pointer, not the data; run `git lfs pull`",
 }
 _TRIAL_ROWS = 100
+_ENCODING_REMEDY = "save it as UTF-8, or set --encoding (utf-16-le, for one)"
 
 
 def find_sources(options: PrepareOptions) -> tuple[list[Source], list[str]]:
@@ -79,10 +80,18 @@ class RowStream:
     def __iter__(self) -> Generator[tuple[str, Row]]:
         for source in self._sources:
             with _opened(source.path) as (self._file, stream):
-                for row in _READERS[source.format](source, stream):
+                for row in _read_rows(source, stream):
                     yield source.path, row
             self._file = None
             self._finished_bytes += source.size
+
+
+def _read_rows(source: Source, stream: IO[bytes]) -> Iterator[Row]:
+    if source.format == "parquet":
+        yield from read_parquet(source, stream)
+    else:
+        with open_text(stream, source.encoding) as text:
+            yield from _LINE_READERS[source.format](source, numbered_lines(text))
 
 
 @contextmanager
@@ -95,7 +104,8 @@ def _opened(path: str) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise DataError(f"{path} is a truncated or damaged gzip file ({error}); fetch it again") from None
     except UnicodeError as error:
-        raise DataError(f"{path} cannot be decoded ({error}); save it as UTF-8, or set --encoding") from None
+        where = f"{path}, line {error.number}:" if isinstance(error, UndecodableLine) else path
+        raise DataError(f"{where} cannot be decoded ({error}); {_ENCODING_REMEDY}") from None
     except OSError as error:
         raise DataError(f"{path} cannot be read: {error.strerror or error}") from None
 
@@ -138,35 +148,51 @@ def _suffix(path: Path) -> str:
 
 
 def _describe(path: Path, options: PrepareOptions) -> Source:
+    encoding = options.encoding or "utf-8"
     with _opened(str(path)) as (_, stream):
-        head = stream.read(HEAD_BYTES)
-        encoding = detect_encoding(head)
-        if encoding == "utf-8" and options.encoding:  # a byte-order mark knows better
-            encoding = options.encoding
-        kind = options.format or _guess_format(path, head, encoding)
-        if kind != "parquet":
-            _refuse_binary(path, head, encoding)
-        source = Source(str(path), path.stat().st_size, kind, encoding, options.text_key or "text")
-        if kind != "text":
-            return source
-        stream.seek(0)
-        return replace(source, documents=options.documents or choose_document_rule(source, stream))
+        head = stream.read(HEAD_SIZE)
+        size = path.stat().st_size
+    file_format = options.format or _known_format(path, head)
+    if file_format != "parquet":
+        _refuse_foreign(path, head)
+        with _opened(str(path)) as (_, stream), open_text(stream, encoding, errors="replace") as text:
+            start = text.read(HEAD_SIZE)
+        _refuse_binary(path, start)
+        if file_format is None:
+            file_format = "jsonl" if re.match(r'\s*\{\s*"[^"\n]*"\s*:', start) else "text"
+    source = Source(str(path), size, file_format, encoding, options.text_key or "text")
+    if file_format != "text":
+        return source
+    with _opened(str(path)) as (_, stream), open_text(stream, encoding) as text:
+        return replace(source, documents=options.documents or choose_document_rule(numbered_lines(text)))
 
 
-def _guess_format(path: Path, head: bytes, encoding: str) -> Format:
-    if head.startswith(b"PAR1\x15"):
-        return "parquet"
-    looks_like_json = re.match(r'\s*\{\s*"[^"\n]*"\s*:', head.decode(encoding, "replace"))
-    return _FORMATS.get(_suffix(path), "jsonl" if looks_like_json else "text")
+def _known_format(path: Path, head: bytes) -> Format | None:
+    return "parquet" if head.startswith(b"PAR1\x15") else _FORMATS.get(_suffix(path))
 
 
-def _refuse_binary(path: Path, head: bytes, encoding: str) -> None:
+def _refuse_foreign(path: Path, head: bytes) -> None:
     for magic, what in _FOREIGN.items():
         if head.startswith(magic):
             raise DataError(f"{path} is {what}")
-    text = head.decode(encoding, "replace")
-    if len(re.findall("[\0-\x08]", text)) > max(2, len(text) // 100):
-        raise DataError(f"{path} is a binary file; the input must be text, JSON Lines, CSV or Parquet")
+
+
+def _refuse_binary(path: Path, start: str) -> None:
+    """Text may have a stray control character, but not many, and no NUL beside bytes that do not decode."""
+    controls = list(re.finditer("[\0-\x08]", start))
+    if "\0" not in start:
+        allowed = max(2, len(start) // 100)
+    elif "\ufffd" in start:
+        allowed = 0
+    else:
+        allowed = len(start) // 100
+    if len(controls) > allowed:
+        line = start.count("\n", 0, controls[0].start()) + 1
+        raise DataError(
+            f"{path}, line {line}: NUL or control characters, so this is a binary file, such as token ids, or UTF-16 "
+            "with no byte-order mark; the input must be text, JSON Lines, CSV or Parquet, and for UTF-16 set "
+            "--encoding utf-16-le or utf-16-be"
+        )
 
 
 def _check_options_apply(options: PrepareOptions, formats: set[Format]) -> None:

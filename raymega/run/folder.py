@@ -16,6 +16,7 @@ from raymega.job.job import Job
 from raymega.run import changes
 from raymega.run.record import EVENTS, METRICS
 from raymega.storage.paths import StoragePath, storage_path
+from raymega.storage.text import decode_text
 from raymega.storage.versioned import read_versioned, write_versioned
 from raymega.tracking import status_file
 
@@ -87,6 +88,6 @@ def _is_copy(run_dir: StoragePath) -> bool:
     if (before := read_home(run_dir)) is not None:
         return not before.is_same_folder(here)
     with contextlib.suppress(FileNotFoundError, UserError, KeyError, TypeError):
-        former = storage_path(parse_yaml((run_dir / CONFIG).read().decode(), CONFIG)[0]["run"]["dir"])
+        former = storage_path(parse_yaml(decode_text((run_dir / CONFIG).read(), CONFIG), CONFIG)[0]["run"]["dir"])
         return not Home.of(former).is_same_folder(here)  # one that is gone was moved
     return False

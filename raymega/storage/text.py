@@ -1,39 +1,65 @@
-"""Reading text as people save it: with byte-order marks, in UTF-16, with any line ending."""
+"""The one way in which users' bytes become text: by the byte-order mark, or else in the given encoding.
 
-import codecs
+Nothing is guessed. `sniffbom` is imported on first use, so that the training core imports without it.
+"""
+
 import os
+from typing import IO
 
 from raymega.display import format_bytes
 from raymega.errors import StorageDown, UserError
 from raymega.storage.paths import object_path
 
-# UTF-32 comes first because its little-endian mark begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
-HEAD_BYTES = 4096
+HEAD_SIZE = 4096  # how much of a stream is looked at to explain a refusal
+HAS_NUL = "a NUL character, so this is a binary file, such as token ids, or UTF-16 with no byte-order mark"
+
+# The library knows more marks, but UTF-7's is also ordinary text.
+_MARKS = ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
 
 
-def detect_encoding(head: bytes) -> str:
-    """Name the codec for a file that starts with `head`. The codec drops the byte-order mark, if there is one."""
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    # Unmarked UTF-16 shows as a zero in the high byte of every space, digit and Latin letter.
-    even, odd = head[0:HEAD_BYTES:2].count(0), head[1:HEAD_BYTES:2].count(0)
-    if max(even, odd) > max(min(len(head), HEAD_BYTES) // 20, 10 * min(even, odd)):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"
+def open_text(stream: IO[bytes], encoding: str = "utf-8", errors: str = "surrogateescape") -> IO[str]:
+    """Wrap a stream, which is closed with the result. By default bad bytes become lone surrogates, to check by line."""
+    import sniffbom
+
+    return sniffbom.text_stream(stream, encoding, errors=errors, among=_MARKS)
+
+
+def decode_text(data: bytes, name: str) -> str:
+    """Return a whole file's text, with every line ending turned into `\\n`. Messages call the file `name`."""
+    import sniffbom
+
+    try:
+        text = sniffbom.decode(data, among=_MARKS)
+    except UnicodeDecodeError as error:
+        if error.encoding == "utf-8" and b"\0" in data:
+            raise _nul_error(name, data.count(b"\n", 0, data.index(b"\0")) + 1) from None
+        line = lines_before(error) + 1
+        raise UserError(f"{name}, line {line}: not valid {encoding_name(error)}; save the file as UTF-8") from None
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if "\0" in text:
+        raise _nul_error(name, text.count("\n", 0, text.index("\0")) + 1)
+    return text
+
+
+def lines_before(error: UnicodeDecodeError) -> int:
+    """Count the line ends that precede the fault, in the bytes that the decoder was given."""
+    text = error.object[: error.start].decode(error.encoding, "replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n").count("\n")
+
+
+def encoding_name(error: UnicodeDecodeError) -> str:
+    return error.encoding.upper().removesuffix("-LE").removesuffix("-BE")
+
+
+def _nul_error(name: str, line: int) -> UserError:
+    return UserError(f"{name}, line {line}: {HAS_NUL}; give the right file, or save this one as UTF-8")
 
 
 def read_bytes(path: str | os.PathLike[str], *, limit: int, what: str) -> bytes:
     """Return a user's file or object of at most `limit` bytes. `what` names its role in messages, such as "config"."""
+    remote = object_path(path)
     try:
-        with remote.reader() if (remote := object_path(path)) else open(path, "rb") as file:
+        with remote.reader() if remote else open(path, "rb") as file:
             data = file.read(limit + 1)
     except FileNotFoundError:
         raise UserError(f"{what} {path} does not exist") from None
@@ -50,15 +76,4 @@ def read_bytes(path: str | os.PathLike[str], *, limit: int, what: str) -> bytes:
 
 def read_text(path: str | os.PathLike[str], *, limit: int, what: str) -> str:
     """Like `read_bytes`, but decoded, with no byte-order mark and with every line ending turned into `\\n`."""
-    data = read_bytes(path, limit=limit, what=what)
-    encoding = detect_encoding(data)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise UserError(
-            f"{what} {path}, line {line}: not valid {encoding.removesuffix('-sig').upper()}; save the file as UTF-8"
-        ) from None
-    if "\0" in text:
-        raise UserError(f"{what} {path} is a binary file, not text; is it the right file?")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return decode_text(read_bytes(path, limit=limit, what=what), f"{what} {path}")

@@ -14,6 +14,7 @@ from raymega.config.schema import Network
 from raymega.data.tokenizer.load import MODEL_FILES
 from raymega.errors import CheckpointError
 from raymega.storage.paths import StoragePath
+from raymega.storage.text import decode_text
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
@@ -82,8 +83,9 @@ def tokenizer_in(folder: StoragePath) -> str | None:
 
 
 def read_json(file: StoragePath) -> dict[str, Any]:
+    text = decode_text(file.read(), str(file))
     try:
-        content = json.loads(file.read())
+        content = json.loads(text)
     except (ValueError, RecursionError):
         content = None
     if not isinstance(content, dict):

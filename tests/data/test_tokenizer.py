@@ -124,7 +124,7 @@ def test_truncation_and_padding_in_the_file_are_ignored(tmp_path):
     assert load_tokenizer(tmp_path / "limited.json").encode_batch(TEXTS) == trained.encode_batch(TEXTS)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_a_vocabulary_saved_on_windows(tmp_path, encoding):
     (tmp_path / "vocab.txt").write_bytes(("\r\n".join(VOCABULARY) + "\r\n\r\n").encode(encoding))
     loaded = load_tokenizer(tmp_path)

@@ -35,7 +35,7 @@ def read(tmp_path):
 
 
 @pytest.mark.parametrize("suffix", CLEAN)
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_encodings_line_ends_and_gzip_change_nothing(read, suffix, encoding):
     for ending in ("\n", "\r\n", "\r"):
         content = f"\n{CLEAN[suffix]}\n\n".replace("\n", ending).encode(encoding)
@@ -87,6 +87,25 @@ def test_a_legacy_encoding_is_named_and_can_be_set(read):
     content = "tea\ncafé\n".encode("cp1252")
     assert "--encoding" in read("a.txt", content)[1][1]
     assert read("a.txt", content, encoding="cp1252") == ["tea", "café"]
+
+
+@pytest.mark.parametrize("suffix", CLEAN)
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be", "gb18030", "utf-7"])
+def test_any_codec_can_be_named(read, suffix, encoding):
+    assert read(f"a.{suffix}", CLEAN[suffix].encode(encoding), encoding=encoding) == TEXTS
+
+
+def test_a_byte_order_mark_wins_over_the_option(read):
+    assert read("a.txt", "café\n".encode("utf-16"), encoding="cp1252") == ["café"]
+
+
+def test_unmarked_utf_16_needs_its_byte_order(read):
+    with pytest.raises(UserError, match=r"a\.txt.*--encoding \(utf-16-le"):
+        read("a.txt", "café\n".encode("utf-16-be"), encoding="utf-16")
+
+
+def test_a_stray_nul_does_not_make_text_binary(read):
+    assert read("a.txt", "a\0b\n" + "c\n" * 100) == ["a\0b", *["c"] * 100]
 
 
 def test_past_the_limit_a_row_is_skipped_or_the_file_refused(read):

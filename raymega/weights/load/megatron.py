@@ -8,6 +8,7 @@ import numpy as np
 
 from raymega.errors import CheckpointError
 from raymega.storage.paths import StoragePath
+from raymega.storage.text import decode_text
 from raymega.weights.load.files import Inert, flatten, read_pickle
 from raymega.weights.names import to_ours
 from raymega.weights.source import (
@@ -83,7 +84,7 @@ _GELU_NOTE = "Megatron's masked-token head uses the exact GELU; here it uses the
 def find_iteration(start: StoragePath) -> StoragePath | None:
     """Return the folder of `mp_rank_*` folders that `start` is, points to or lies in."""
     if (start / TRACKER).stat():
-        text = (start / TRACKER).read().decode(errors="replace").strip()
+        text = decode_text((start / TRACKER).read(), str(start / TRACKER)).strip()
         if text != "release" and not text.isdecimal():
             raise CheckpointError(f"{start / TRACKER} must hold an iteration or `release`; or name an iter_* folder")
         return start / (text if text == "release" else f"iter_{int(text):07d}")
