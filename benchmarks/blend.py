@@ -27,7 +27,7 @@ OPEN = """
 import pickle, resource, sys, time
 from pathlib import Path
 from raymega.config.load import load_config
-from raymega.data.unchanged import check_unchanged
+from raymega.data.signature import check_unchanged
 from raymega.job.job import plan_job
 
 job = plan_job(load_config(sys.argv[1]))

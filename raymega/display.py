@@ -29,7 +29,9 @@ def format_duration(seconds: float) -> str:
 
 def format_value(value: object) -> str:
     """Spell a metric or a setting. The record has null for a number that is not finite."""
-    return "not finite" if value is None else f"{value:.5g}" if isinstance(value, float) else str(value)
+    if value is None:
+        return "not finite"
+    return f"{value:.5g}" if isinstance(value, float) else str(value)
 
 
 def format_table(rows: Sequence[Sequence[str]]) -> list[str]:

@@ -16,7 +16,7 @@ class RaymegaError(Exception):
 
 
 class UserError(RaymegaError, ValueError):
-    """A mistake that the user can correct. The message names the place and the remedy."""
+    """A mistake that the user can correct. The message says where it is and how to fix it."""
 
 
 class ConfigError(UserError):

@@ -10,12 +10,13 @@ _MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 
 
 def available_cores() -> int:
-    """Count them under the affinity mask and the container's quota."""
+    """Count the cores that the affinity mask and the container's quota allow."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for files in _QUOTAS:
         with contextlib.suppress(OSError, ValueError):  # no such file, or the quota is "max"
             quota, period = (int(word) for file in files for word in Path(file).read_text().split())
-            cores = min(cores, max(1, quota // period)) if quota > 0 else cores
+            if quota > 0:
+                cores = min(cores, max(1, quota // period))
     return cores
 
 

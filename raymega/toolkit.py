@@ -8,7 +8,7 @@ from raymega.data.files import DataFile
 from raymega.data.records import strict_rows
 from raymega.data.sample import Dataset, Datasets, Sample, Scorable, Scored
 from raymega.data.stream import shuffled
-from raymega.data.tables import Table
+from raymega.data.tables import CsvReader
 from raymega.data.tokenizer import Tokenizer, load_tokenizer
 from raymega.errors import ConfigError, DataError
 from raymega.model.inputs import Inputs
@@ -48,7 +48,7 @@ __all__ = [
 
 def read_csv(path: str, columns: Sequence[str], *, quoting: bool = True) -> Iterator[tuple[int, list[str]]]:
     """Yield each row's line number and its cells in the named columns, from a disk or object storage."""
-    return strict_rows(DataFile.find(path), Table(columns, "rename a column", quoting=quoting))
+    return strict_rows(DataFile.find(path), CsvReader(columns, "rename a column", quoting=quoting))
 
 
 def read_weights(run: str | os.PathLike[str]) -> dict[str, Array]:

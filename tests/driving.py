@@ -2,7 +2,7 @@
 
 import zlib
 
-from raymega.checkpoint.manifest import Stored, StoredTensor
+from raymega.checkpoint.manifest import StoredBox, StoredTensor
 from raymega.checkpoint.store import Store
 from raymega.job.messages import Loaded, Metrics, ShardWritten
 from raymega.job.progress import Progress
@@ -19,7 +19,7 @@ def write_part(run, start, step, whole=1):
     """Write the one rank's file, and return its message. It holds the first of a tensor's `whole` values."""
     file = Store(run.dir).rank_file(step, start.token, 0)
     file.write(data := bytes(8))
-    tensors = {"w": StoredTensor([whole], "F64", [Stored([0], [1], file.name, 0, 8, zlib.crc32(data))])}
+    tensors = {"w": StoredTensor([whole], "F64", [StoredBox([0], [1], file.name, 0, 8, zlib.crc32(data))])}
     return ShardWritten(Progress(step), 0, 1, file.name, 8, tensors, 0, 0)
 
 

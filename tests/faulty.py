@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from raymega.checkpoint import tensors
 from raymega.data.indexed import Shard
-from raymega.data.seal import Seal, Watch
+from raymega.data.signature import FileMonitor, FileSignature
 from raymega.tasks.task import Bert, Gpt
 
 
@@ -163,7 +163,7 @@ class _NodeData(_Numbered):
             if file.suffix == ".unmounted":
                 Shard(f"{self.folder}/mount/documents")
             elif file.suffix == ".changed":
-                Watch(str(file), str(file), Seal(1, 0, ""))
+                FileMonitor(str(file), str(file), FileSignature(1, 0, ""))
             elif file.suffix == ".refused_once":
                 file.unlink()
                 raise OSError("AWS Error ACCESS_DENIED during HeadObject operation")

@@ -8,8 +8,8 @@ from raymega.config.schema import GptTask
 from raymega.data.corpus import open_corpus
 from raymega.data.tokenizer import load_tokenizer
 from raymega.errors import UserError
+from raymega.prepare.inputs import RowStream, find_input_files
 from raymega.prepare.options import PrepareOptions
-from raymega.prepare.sources import RowStream, find_sources
 from raymega.storage.text import read_text
 from raymega.tasks.squad.reader import read_squad
 from tests.tasks.corpora import job, write_vocabulary
@@ -20,7 +20,7 @@ SQUAD = {"data": [{"paragraphs": [{"context": "café 日本 😀", "qas": [QUEST
 
 
 def prepare_rows(path):
-    files, _ = find_sources(PrepareOptions(inputs=(str(path),), out="x", tokenizer="x"))
+    files, _ = find_input_files(PrepareOptions(inputs=(str(path),), out="x", tokenizer="x"))
     return [row for _, row in RowStream(files)]
 
 

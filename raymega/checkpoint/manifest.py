@@ -12,12 +12,13 @@ from typing import IO, Any, NamedTuple
 from raymega.errors import CheckpointError, DamagedCheckpoint
 from raymega.storage.paths import StoragePath
 
-FORMAT, VERSION = "raymega-checkpoint", 1
+FORMAT = "raymega-checkpoint"
+VERSION = 1
 FILE = "manifest.json"
 
 
-class Stored(NamedTuple):
-    """One box of a tensor, and where its bytes lie."""
+class StoredBox(NamedTuple):
+    """A rectangular slice of a tensor, and where its bytes are in a rank's file."""
 
     offset: list[int]
     shape: list[int]
@@ -31,7 +32,7 @@ class Stored(NamedTuple):
 class StoredTensor:
     shape: list[int]
     dtype: str  # as safetensors names it
-    boxes: list[Stored]
+    boxes: list[StoredBox]
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,9 @@ def read_manifest(folder: StoragePath) -> Manifest:
     """Return the manifest, having checked it and the size of each file that it lists."""
     try:
         document = json.loads((folder / FILE).read())
-        version, checksum, body = document["version"], document["crc32"], document["body"]
+        version = document["version"]
+        checksum = document["crc32"]
+        body = document["body"]
         newer = document["format"] == FORMAT and version > VERSION
     except FileNotFoundError:
         raise DamagedCheckpoint(f"{folder} has no {FILE}") from None
@@ -73,10 +76,11 @@ def read_manifest(folder: StoragePath) -> Manifest:
             found = f"has {sizes[name]} bytes, not {size}" if name in sizes else "is missing"
             raise DamagedCheckpoint(f"{folder / name} {found}")
     tensors = {
-        name: StoredTensor(tensor["shape"], tensor["dtype"], [Stored(*box) for box in tensor["boxes"]])
+        name: StoredTensor(tensor["shape"], tensor["dtype"], [StoredBox(*box) for box in tensor["boxes"]])
         for name, tensor in body["tensors"].items()
     }
-    if strays := {box.file for tensor in tensors.values() for box in tensor.boxes} - body["files"].keys():
+    referenced = {box.file for tensor in tensors.values() for box in tensor.boxes}
+    if strays := referenced - body["files"].keys():
         raise DamagedCheckpoint(f"{folder / FILE} points outside the checkpoint, at {min(strays)}")
     if gap := find_gap(tensors):
         raise DamagedCheckpoint(f"{folder / FILE} is incomplete: {gap}")
@@ -95,7 +99,8 @@ def find_gap(tensors: Mapping[str, StoredTensor]) -> str | None:
         for box in tensor.boxes:
             _count_corners(corners, box.offset, box.shape, 1)
         if any(corners.values()):
-            held, whole = sum(math.prod(box.shape) for box in tensor.boxes), math.prod(tensor.shape)
+            held = sum(math.prod(box.shape) for box in tensor.boxes)
+            whole = math.prod(tensor.shape)
             return f"the boxes of {name} hold {held:,} values, and do not cover its {whole:,} exactly once"
     return None
 
@@ -106,7 +111,7 @@ def _count_corners(corners: Counter[tuple[int, ...]], offset: Sequence[int], sha
         corners[corner] += sign * (-1) ** sum(far)
 
 
-def read_box(folder: StoragePath, file: IO[bytes], box: Stored) -> bytearray:
+def read_box(folder: StoragePath, file: IO[bytes], box: StoredBox) -> bytearray:
     """Return a box's bytes from its open file, having checked them."""
     data = bytearray(box.size)
     file.seek(box.start)

@@ -22,6 +22,8 @@ def run_of(checkpoint: StoragePath) -> StoragePath | None:
 
 
 class Store:
+    """The checkpoints of one run."""
+
     def __init__(self, run_dir: StoragePath) -> None:
         self.root = run_dir / "checkpoints"
         self._metrics: dict[int, Mapping[str, float | None]] = {}  # of the checkpoints that looked sound
@@ -42,7 +44,8 @@ class Store:
         return [step for step in self._named() if self.root.local or (self.folder(step) / FILE).stat()]
 
     def commit(self, manifest: Manifest, token: str) -> StoragePath:
-        draft, final = self.draft(manifest.step, token), self.folder(manifest.step)
+        draft = self.draft(manifest.step, token)
+        final = self.folder(manifest.step)
         sizes = {entry.name: entry.size for entry in draft.entries()}
         if missing := [name for name, size in manifest.files.items() if sizes.get(name) != size]:
             raise FileNotFoundError(f"{draft / missing[0]} was written by a worker, but the driver cannot see it")
@@ -101,7 +104,9 @@ class Store:
         scores = {step: self._metrics[step].get(run.best_metric) for step in sound}
         ranked = sorted((sign * score, step) for step, score in scores.items() if score is not None)
         keep = {*sound[-run.keep_last :], *(step for _, step in ranked[: run.keep_best])}
-        keep.update([step for step in sound if fallback is not None and step <= fallback][-1:])
+        if fallback is not None:
+            earlier = [step for step in sound if step <= fallback]
+            keep.update(earlier[-1:])
         for step in sound:
             if step not in keep:
                 self._delete(step)
@@ -143,7 +148,7 @@ def _remove(folder: StoragePath) -> None:
 
 
 def _remove_files(folder: StoragePath, sparing: str | None = None) -> None:
-    """The manifest goes first."""
+    """Delete the manifest, and then the ranks' files except those with the token `sparing`."""
     (folder / FILE).delete()
     for entry in folder.entries():
         if _OURS.fullmatch(entry.name) and not entry.name.endswith(f"-{sparing}.safetensors"):

@@ -90,7 +90,7 @@ def prepare(
 
 
 @contextmanager
-def progress_bar() -> Iterator[reports.Progress]:
+def progress_bar() -> Iterator[reports.ProgressCallback]:
     """Show progress on standard error: a bar on a terminal, and elsewhere a line for each tenth."""
     console = Console(stderr=True)
     columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()

@@ -15,8 +15,7 @@ from raymega.config.schema import Config, SweepConfig
 from raymega.display import say
 from raymega.errors import ConfigError
 from raymega.launch.train import train
-from raymega.prepare.demo_questions import write_demo_questions
-from raymega.prepare.demo_text import VOCAB_SIZE, prepare_demo_text
+from raymega.prepare.demo import VOCAB_SIZE, prepare_demo_text, write_demo_questions
 from raymega.sweeps.sweep import sweep
 from raymega.tasks.task import Task
 

@@ -1,8 +1,7 @@
 """The size of each step's batch, which grows during a ramp-up."""
 
-import math
-
 from raymega.config.schema import TrainConfig
+from raymega.integers import ceil_div
 
 
 def batch_size(train: TrainConfig, samples: int) -> int:
@@ -10,21 +9,28 @@ def batch_size(train: TrainConfig, samples: int) -> int:
     if train.rampup is None or train.rampup[0] >= train.global_batch:
         return train.global_batch
     first, increment, length = train.rampup
-    stages = math.ceil((train.global_batch - first) / increment)
+    stages = ceil_div(train.global_batch - first, increment)
     return min(train.global_batch, first + samples * stages // length * increment)
 
 
 def steps_within(train: TrainConfig, samples: float) -> tuple[int, int]:
     """Return how many whole steps fit in `samples`, and the samples that they take."""
     steps = taken = 0
-    while (size := batch_size(train, taken)) < train.global_batch and taken + size <= samples:
-        steps, taken = steps + 1, taken + size
+    size = batch_size(train, taken)
+    while size < train.global_batch and taken + size <= samples:
+        steps += 1
+        taken += size
+        size = batch_size(train, taken)
     rest = int((samples - taken) // size)
     return steps + rest, taken + rest * size
 
 
 def samples_within(train: TrainConfig, steps: int, taken: int = 0) -> int:
     """Return the samples consumed `steps` steps after `taken` were."""
-    while steps and (size := batch_size(train, taken)) < train.global_batch:
-        steps, taken = steps - 1, taken + size
+    while steps:
+        size = batch_size(train, taken)
+        if size >= train.global_batch:
+            break
+        steps -= 1
+        taken += size
     return taken + steps * train.global_batch

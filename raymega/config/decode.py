@@ -85,7 +85,8 @@ def flatten(data: Mapping[str, Any], path: str = "") -> dict[str, Any]:
 def settings(cls: type = Config, path: str = "") -> Iterator[tuple[str, type, dataclasses.Field[Any]]]:
     """Yield the dotted key, owning class and declaration of every setting."""
     for field in dataclasses.fields(cls):
-        key, sections = _join(path, field.name), _sections(hints(cls)[field.name])
+        key = _join(path, field.name)
+        sections = _sections(hints(cls)[field.name])
         if not sections:
             yield key, cls, field
         for section in sections:
@@ -94,15 +95,16 @@ def settings(cls: type = Config, path: str = "") -> Iterator[tuple[str, type, da
 
 def describe(hint: Any) -> str:
     """Return a type in the words of an error message."""
-    origin, args = get_origin(hint), get_args(hint)
+    origin = get_origin(hint)
+    args = get_args(hint)
     if origin is Literal:
         return " | ".join(map(str, args))
     if origin in (Union, types.UnionType):
         return ", or ".join(map(describe, args))
-    if origin is tuple:
-        kind = "a list" if args[-1] is ... else "a pair" if len(args) == 2 else f"a list of {len(args)}"
+    if origin is tuple and args[-1] is not ...:
+        kind = "a pair" if len(args) == 2 else f"a list of {len(args)}"
         return f"{kind} (each {describe(args[0])})"
-    if origin is list:
+    if origin in (tuple, list):
         return f"a list (each {describe(args[0])})"
     return _NAMES.get(hint, "a mapping")
 
@@ -118,9 +120,12 @@ def _sections(hint: Any) -> list[Any]:
 
 
 def _convert(hint: Any, value: Any, key: str) -> Any:
-    origin, args = get_origin(hint), get_args(hint)
+    origin = get_origin(hint)
+    args = get_args(hint)
     if sections := _sections(hint):
-        return None if value is None and type(None) in args else decode(_by_kind(sections, value, key), value, key)
+        if value is None and type(None) in args:
+            return None
+        return decode(_by_kind(sections, value, key), value, key)
     if origin in (Union, types.UnionType):
         for option in args:
             try:
@@ -199,9 +204,9 @@ def _unknown(key: str, path: str, siblings: Mapping[str, Any]) -> str:
     wanted = name.lower().replace("-", "_")
     near = [dotted for dotted in reversed(known) if dotted.endswith(f".{wanted}")]
     near += [_join(path, match) for match in difflib.get_close_matches(wanted, siblings, n=1)]
-    return f"unknown key {key}; " + (
-        f"did you mean {near[0]}?" if near else f"{path or 'a config'} has the keys {', '.join(siblings)}"
-    )
+    if near:
+        return f"unknown key {key}; did you mean {near[0]}?"
+    return f"unknown key {key}; {path or 'a config'} has the keys {', '.join(siblings)}"
 
 
 def _join(path: str, name: Any) -> str:

@@ -5,7 +5,8 @@ from dataclasses import asdict, dataclass
 from raymega.storage.paths import LocalPath, StoragePath
 from raymega.storage.versioned import read_versioned, write_versioned
 
-FILE, VERSION = "home.json", 1
+FILE = "home.json"
+VERSION = 1
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from raymega.config.schema import Config, OptimConfig
 
 def idle_settings(config: Config, steps: int, validates: bool) -> list[str]:
     """Return a warning for each, in a run of `steps`. A key that has its default gets none."""
-    given, defaults = flatten(encode(config)), flatten(encode(Config()))
+    given = flatten(encode(config))
+    defaults = flatten(encode(Config()))
     full_batches = samples_within(config.train, steps) / config.train.global_batch
     found = [
         *_ignored(config, steps, validates),
@@ -21,7 +22,8 @@ def idle_settings(config: Config, steps: int, validates: bool) -> list[str]:
 
 def _ignored(config: Config, steps: int, validates: bool) -> Iterator[tuple[str, str]]:
     optim, train, guard = config.optim, config.train, config.train.guard
-    constant, spike = optim.schedule == "constant", f"train.guard.spike={guard.spike}"
+    constant = optim.schedule == "constant"
+    spike = f"train.guard.spike={guard.spike}"
     scale_keys = [f"optim.loss_scale.{name}" for name in encode(optim.loss_scale)]
     rules = [
         (constant, "optim.schedule=constant", ["optim.min_lr"]),
@@ -44,7 +46,8 @@ def _ignored(config: Config, steps: int, validates: bool) -> Iterator[tuple[str,
 
 def _cut_schedule(optim: OptimConfig, length: float) -> Iterator[tuple[str, str]]:
     """`length` is the run's, as the schedule counts it."""
-    warmup, end = optim.warmup_length(length), optim.decay_steps or length
+    warmup = optim.warmup_length(length)
+    end = optim.decay_steps or length
     decay_start = warmup + optim.hold_steps
     if warmup > length:
         key = "optim.warmup_steps" if optim.warmup_fraction is None else "optim.warmup_fraction"
@@ -69,12 +72,10 @@ def _past_the_end(config: Config, steps: int) -> Iterator[tuple[str, str]]:
         yield "train.steps", f"is not reached, since train.samples or train.epochs ends the run at step {steps:,}"
     if train.samples and train.samples >= samples_within(train, steps + 1):
         yield "train.samples", f"is not reached, since train.steps or train.epochs ends the run at step {steps:,}"
-    if (last_batch := batch_size(train, samples_within(train, steps - 1))) < train.global_batch:
+    last_batch = batch_size(train, samples_within(train, steps - 1))
+    if last_batch < train.global_batch:
         yield "train.rampup", f"outlasts the run, whose batch reaches only {last_batch:,}; lower its last number"
-    for key, named in {
-        "train.skip_steps": train.skip_steps,
-        "run.eval_at": run.eval_at,
-        "run.profile": run.profile,
-    }.items():
+    step_lists = {"train.skip_steps": train.skip_steps, "run.eval_at": run.eval_at, "run.profile": run.profile}
+    for key, named in step_lists.items():
         if named and max(named) > steps:
             yield key, f"names step {max(named):,}, but the run ends at step {steps:,}"

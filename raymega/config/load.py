@@ -60,13 +60,15 @@ def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
     if isinstance(source, Config | Mapping):
         data = encode(source)
     else:
-        _refuse_lookalikes(os.fspath(source))
-        data, lines = parse_yaml(read_text(os.fspath(source), limit=MAX_BYTES, what="config"), os.fspath(source))
+        path = os.fspath(source)
+        _refuse_lookalikes(path)
+        data, lines = parse_yaml(read_text(path, limit=MAX_BYTES, what="config"), path)
         data = {} if data is None else data
         if not isinstance(data, dict):
             raise ConfigError(f"{source} is not a raymega config: it must be YAML with sections such as `data:`")
-        _follow_moved_run(os.fspath(source), data)
-    if (version := data.pop("version", VERSION)) != VERSION:
+        _follow_moved_run(path, data)
+    version = data.pop("version", VERSION)
+    if version != VERSION:
         raise ConfigError(f"the config has version {version!r}, and this raymega reads {VERSION}; upgrade raymega")
     for key, value in parse_overrides(overrides).items():
         _assign(data, key, value)
@@ -75,8 +77,10 @@ def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
         return decode(Config, data)
     except SettingError as error:
         where = f"{source}, line {lines[error.key]}: " if error.key in lines else ""
-        pasted = "; \\xa0 is a no-break space, so type an ordinary one there" * ("\\xa0" in str(error))
-        raise ConfigError(f"{where}{error}{pasted}") from None
+        message = f"{where}{error}"
+        if "\\xa0" in str(error):
+            message += "; \\xa0 is a no-break space, so type an ordinary one there"
+        raise ConfigError(message) from None
 
 
 def _refuse_lookalikes(path: str) -> None:
@@ -84,17 +88,22 @@ def _refuse_lookalikes(path: str) -> None:
         raise ConfigError(f"{path} is a launch script; make a config of it with `raymega import {path} --out job.yaml`")
     if path.endswith(".py"):
         raise ConfigError(f"{path} is a Python file, which raymega never runs; start it with `python {path}`")
-    if os.path.isfile(own := os.path.join(path, "config.yaml")):
+    own = os.path.join(path, "config.yaml")
+    if os.path.isfile(own):
         raise ConfigError(f"{path} is a folder; its config is {own}")
 
 
 def _follow_moved_run(path: str, data: dict[str, Any]) -> None:
     """A run's own config.yaml means the folder that it is in, unless its run.dir was edited."""
-    file, run = storage_path(path), data.get("run")
-    if file.name == "config.yaml" and isinstance(run, dict) and (file.parent / "run.json").stat():
-        written, home = str(run.get("dir")), read_home(file.parent)
-        if home.dir in (written, written.partition("?")[0]) if home else _saved_in(file.parent, written):
-            run["dir"] = str(file.parent)
+    file = storage_path(path)
+    run = data.get("run")
+    if file.name != "config.yaml" or not isinstance(run, dict) or not (file.parent / "run.json").stat():
+        return
+    written = str(run.get("dir"))
+    home = read_home(file.parent)
+    unedited = home.dir in (written, written.partition("?")[0]) if home else _saved_in(file.parent, written)
+    if unedited:
+        run["dir"] = str(file.parent)
 
 
 def _saved_in(run_dir: StoragePath, former: str) -> bool:
@@ -140,7 +149,7 @@ def parse_yaml(text: str, origin: str) -> tuple[Any, dict[str, int]]:
         node = loader.get_single_node()
         if node is None:
             return None, {}
-        lines = _survey(node)
+        lines = _key_lines(node)
         return loader.construct_document(node), lines
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
@@ -150,10 +159,11 @@ def parse_yaml(text: str, origin: str) -> tuple[Any, dict[str, int]]:
         raise ConfigError(f"{origin} is not YAML: {str(error).splitlines()[0]}") from None
 
 
-def _survey(root: yaml.Node) -> dict[str, int]:
+def _key_lines(root: yaml.Node) -> dict[str, int]:
     """Walk the document as it would expand, refusing repeated keys and runaway aliases."""
     lines: dict[str, int] = {}
-    pending, count = [(root, "", 0)], 0
+    pending = [(root, "", 0)]
+    count = 0
     while pending:
         node, path, depth = pending.pop()
         count += 1
@@ -174,7 +184,8 @@ def _survey(root: yaml.Node) -> dict[str, int]:
 
 
 def _assign(data: dict[str, Any], key: str, value: Any) -> None:
-    *sections, name = key.split(".", 2 if key.startswith("sweep.space.") else -1)  # those names have dots
+    max_splits = 2 if key.startswith("sweep.space.") else -1  # the names under sweep.space have dots
+    *sections, name = key.split(".", max_splits)
     for section in sections:
         data[section] = dict(data[section]) if isinstance(data.get(section), dict) else {}
         data = data[section]

@@ -14,11 +14,12 @@ def run_folder(config: Config) -> StoragePath:
 
 
 def among_runs(path: str) -> StoragePath:
-    """Return the place of a run's path. A relative one starts at RAYMEGA_RUNS, or else in the working folder."""
+    """Resolve a run's path. A relative one starts at RAYMEGA_RUNS, or else in the working folder."""
     root = os.environ.get(RUNS_VARIABLE)
     if not root or "://" in path or os.path.isabs(os.path.expanduser(path)):
         return storage_path(path)
-    start, relative = storage_path(root), os.path.normpath(path)
+    start = storage_path(root)
+    relative = os.path.normpath(path)
     if start.local:
         return storage_path(os.path.join(str(start), relative))
     if relative.partition("/")[0] == "..":
@@ -31,14 +32,14 @@ def candidate_paths(path: str) -> list[StoragePath]:
     return [storage_path(path), among_runs(path)]
 
 
-def existing_place(path: str) -> StoragePath | None:
-    """Return the first of those that exists."""
+def existing_path(path: str) -> StoragePath | None:
+    """Return the first of the candidate paths that exists."""
     return next((found for found in candidate_paths(path) if found.stat() or found.entries()), None)
 
 
 def find_path(path: str) -> StoragePath:
-    """As `existing_place`, but what is nowhere is taken to be in the working folder, for a message to name."""
-    return existing_place(path) or storage_path(path)
+    """As `existing_path`, but what is nowhere is taken to be in the working folder, for a message to name."""
+    return existing_path(path) or storage_path(path)
 
 
 def names_config(path: str) -> bool:

@@ -8,7 +8,7 @@ from raymega.config.decode import encode, flatten
 from raymega.config.schema import RECIPE_SECTIONS, Config
 
 # Where the data and the first weights lie is not part of the recipe; their fingerprint is.
-PLACES = (
+PATH_KEYS = (
     "data.paths",
     "data.eval_paths",
     "data.format",
@@ -40,15 +40,20 @@ class Change:
         return (self.key in _CHANGEABLE or self.key.startswith(_CHANGEABLE_GROUPS)) and self.key not in _FIXED
 
     def __str__(self) -> str:
-        if self.key.startswith((*PLACES, "tokenizer")):
-            return f"{self.key}: " + ("added" if self.old is None else "removed" if self.new is None else "new content")
-        return f"{self.key}: {'null' if self.old is None else self.old} -> {'null' if self.new is None else self.new}"
+        if not self.key.startswith((*PATH_KEYS, "tokenizer")):
+            old, new = ("null" if value is None else value for value in (self.old, self.new))
+            return f"{self.key}: {old} -> {new}"
+        if self.old is None:
+            return f"{self.key}: added"
+        if self.new is None:
+            return f"{self.key}: removed"
+        return f"{self.key}: new content"
 
 
 def recipe(config: Config, fingerprint: Mapping[str, str]) -> dict[str, Any]:
     """Return everything that fixes what is learned, by dotted key."""
     values = flatten({section: encode(getattr(config, section)) for section in RECIPE_SECTIONS})
-    return {key: value for key, value in values.items() if key not in PLACES} | dict(fingerprint)
+    return {key: value for key, value in values.items() if key not in PATH_KEYS} | dict(fingerprint)
 
 
 def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Change]:

@@ -25,8 +25,11 @@ def reference() -> str:
     parts = [_INTRODUCTION]
     for owner, entries in groupby(_in_sections(), key=lambda entry: entry[1]):
         rows = list(entries)
-        kind = f" ({describe(hints(owner)['kind'])})" if rows[0][0] == "task.kind" else ""
-        parts.append(f"## {rows[0][0].rpartition('.')[0] or 'At the top'}{kind}\n\n{inspect.getdoc(owner)}\n")
+        first_key = rows[0][0]
+        title = first_key.rpartition(".")[0] or "At the top"
+        if first_key == "task.kind":
+            title += f" ({describe(hints(owner)['kind'])})"
+        parts.append(f"## {title}\n\n{inspect.getdoc(owner)}\n")
         table = ["| Key | Default | Takes | Meaning |", "|---|---|---|---|"]
         defaults = flatten(encode(owner()))
         for key, _, name, doc in rows:

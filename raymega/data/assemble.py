@@ -17,17 +17,17 @@ _NAMES: dict[Split, str] = {"train": "training", "valid": "validation", "test": 
 
 
 @dataclass(frozen=True)
-class Part:
-    """What a task makes of one split of one shard."""
+class SplitSource:
+    """The sample source that a task makes of one split of one shard, with a remark for the user."""
 
     source: SampleSource | None  # None if it gives no sample
     remark: str = ""  # why it gives none, or what it leaves out; and the remedy
 
 
-MakePart = Callable[[Shard, range, Split], Part]
+MakeSource = Callable[[Shard, range, Split], SplitSource]
 
 
-def assemble(config: Config, corpus: Corpus, make_part: MakePart) -> Datasets:
+def assemble(config: Config, corpus: Corpus, make_source: MakeSource) -> Datasets:
     """Split each shard, have the task turn each split's documents into samples, and blend them."""
     data = config.data
     check_weights(data)
@@ -37,19 +37,25 @@ def assemble(config: Config, corpus: Corpus, make_part: MakePart) -> Datasets:
     for number, shard in enumerate(corpus.shards):
         documents = split_documents(shares, shard.num_documents)
         used = data.weights is None or data.weights[number] > 0
-        notes.append(_census(shard, documents) if used else f"{shard.prefix} has weight 0 and is not used.")
+        if used:
+            notes.append(_split_note(shard, documents))
+        else:
+            notes.append(f"{shard.prefix} has weight 0 and is not used.")
         for split in SPLITS:
-            sources[split].append(_source(shard, documents[split], split, make_part, notes) if used else None)
+            sources[split].append(_source(shard, documents[split], split, make_source, notes) if used else None)
         shard.release()
     valid_weights = data.weights
     if corpus.eval_shards:
-        sources["valid"], valid_weights = [], None
+        sources["valid"] = []
+        valid_weights = None
         for shard in corpus.eval_shards:
             notes.append(f"{shard.prefix}: {shard.num_documents:,} documents for validation.")
-            sources["valid"].append(_source(shard, range(shard.num_documents), "valid", make_part, notes))
+            sources["valid"].append(_source(shard, range(shard.num_documents), "valid", make_source, notes))
     valid = _held_out(config, "valid", sources["valid"], valid_weights)
     test = _held_out(config, "test", sources["test"], data.weights)
-    notes += _absences(data, valid)
+    if valid is None:
+        remedy = "add text to" if data.eval_paths else "raise the second share of data.split, or set"
+        notes.append(f"There is no validation data, so no validation loss; to get one, {remedy} data.eval_paths.")
     train = _training(config, sources["train"])
     shards = corpus.shards + corpus.eval_shards
     return Datasets(
@@ -69,7 +75,9 @@ def check_weights(data: DataConfig) -> None:
         raise ConfigError(f"data.weights={list(data.weights)} must be 0 or more, with at least one above 0")
 
 
-def _source(shard: Shard, documents: range, split: Split, make_part: MakePart, notes: list[str]) -> SampleSource | None:
+def _source(
+    shard: Shard, documents: range, split: Split, make_source: MakeSource, notes: list[str]
+) -> SampleSource | None:
     """Make one source, adding the task's remark to `notes`. Only training cannot do without one."""
     if not documents:
         if split == "train":
@@ -78,15 +86,15 @@ def _source(shard: Shard, documents: range, split: Split, make_part: MakePart, n
                 "add documents, or raise the first share of data.split"
             )
         return None
-    part = make_part(shard, documents, split)
-    if part.source is None:
-        message = f"{shard.prefix} gives no {_NAMES[split]} sample: {part.remark}"
+    result = make_source(shard, documents, split)
+    if result.source is None:
+        message = f"{shard.prefix} gives no {_NAMES[split]} sample: {result.remark}"
         if split == "train":
             raise DataError(message)
         notes.append(f"{message}.")
-    elif part.remark:
-        notes.append(f"{shard.prefix}, {_NAMES[split]}: {part.remark}.")
-    return part.source
+    elif result.remark:
+        notes.append(f"{shard.prefix}, {_NAMES[split]}: {result.remark}.")
+    return result.source
 
 
 def _training(config: Config, sources: Sequence[SampleSource | None]) -> Stream:
@@ -103,7 +111,8 @@ def _held_out(
     if not any(counts):
         return None
     if weights is not None:
-        counts = quotas([w if n else 0 for w, n in zip(weights, counts, strict=True)], counts, config.run.eval_samples)
+        usable_weights = [weight if count else 0 for weight, count in zip(weights, counts, strict=True)]
+        counts = quotas(usable_weights, counts, config.run.eval_samples)
     return Stream(sources, Blend(counts), sum(counts), derive(config.train.seed, "data", split))
 
 
@@ -111,14 +120,6 @@ def _sizes(sources: Sequence[SampleSource | None]) -> list[int]:
     return [0 if source is None else source.size for source in sources]
 
 
-def _census(shard: Shard, documents: dict[Split, range]) -> str:
+def _split_note(shard: Shard, documents: dict[Split, range]) -> str:
     train, valid, test = (len(documents[split]) for split in SPLITS)
     return f"{shard.prefix}: {train:,} documents for training, {valid:,} for validation, {test:,} for test."
-
-
-def _absences(data: DataConfig, valid: Stream | None) -> list[str]:
-    notes = []
-    if valid is None:
-        remedy = "add text to" if data.eval_paths else "raise the second share of data.split, or set"
-        notes.append(f"There is no validation data, so no validation loss; to get one, {remedy} data.eval_paths.")
-    return notes

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from raymega.data.sample import Dataset, Ints, Sample
-from raymega.integers import split_evenly
+from raymega.integers import ceil_div, split_evenly
 
 
 @dataclass(frozen=True)
@@ -34,12 +34,14 @@ class MicroBatch:
 
     @property
     def num_tokens(self) -> int:
-        return 0 if self.filler else len(self.stream.ids) + (len(self.decoder.ids) if self.decoder else 0)
+        if self.filler:
+            return 0
+        return len(self.stream.ids) + (len(self.decoder.ids) if self.decoder else 0)
 
 
 @dataclass(frozen=True)
 class BatchSplitter:
-    """One replica's part of any batch."""
+    """Cuts a global batch into the micro-batches of one data-parallel replica."""
 
     replica: int
     num_replicas: int
@@ -47,19 +49,21 @@ class BatchSplitter:
 
     def cut(self, batch: range) -> list[range]:
         """Return this replica's micro-batches. Every replica gets equally many, so some may be empty."""
-        most = -(-len(batch) // self.num_replicas)
-        return split_evenly(split_evenly(batch, self.num_replicas)[self.replica], -(-most // self.micro_batch))
+        largest_share = ceil_div(len(batch), self.num_replicas)
+        share = split_evenly(batch, self.num_replicas)[self.replica]
+        return split_evenly(share, ceil_div(largest_share, self.micro_batch))
 
     def load(self, dataset: Dataset, batch: range, which: slice = slice(None)) -> list[MicroBatch]:
         parts = self.cut(batch)[which]
         first = parts[0].start
         samples = dataset.samples(range(first, parts[-1].stop)) if parts[0] else []
-        return [
-            collate(samples[part.start - first : part.stop - first], part)
-            if part
-            else collate(dataset.samples(batch[:1]), batch[:1], filler=True)
-            for part in parts
-        ]
+        micro_batches = []
+        for indices in parts:
+            if indices:
+                micro_batches.append(collate(samples[indices.start - first : indices.stop - first], indices))
+            else:
+                micro_batches.append(collate(dataset.samples(batch[:1]), batch[:1], filler=True))
+        return micro_batches
 
 
 def collate(samples: Sequence[Sample], indices: range, filler: bool = False) -> MicroBatch:
@@ -71,10 +75,10 @@ def collate(samples: Sequence[Sample], indices: range, filler: bool = False) -> 
         wanted = wanted + np.repeat(np.cumsum(lengths) - lengths, wanted_lengths)
     ids = np.concatenate([sample.ids for sample in samples])
     targets = [sample.decoder_ids for sample in samples if sample.decoder_ids is not None]
+    decoder = None
+    if targets:
+        decoder = PackedTokens(np.concatenate(targets), np.array([len(target) for target in targets]))
     return MicroBatch(
-        decoder=PackedTokens(np.concatenate(targets), np.array([len(target) for target in targets]))
-        if targets
-        else None,
         indices=indices,
         stream=PackedTokens(ids, lengths, *(_join(samples, name) for name in ("positions", "types", "documents"))),
         wanted=wanted,
@@ -82,8 +86,11 @@ def collate(samples: Sequence[Sample], indices: range, filler: bool = False) -> 
         fields={name: np.concatenate([sample.fields[name] for sample in samples]) for name in samples[0].fields},
         counts={term: 0 if filler else sum(sample.counts[term] for sample in samples) for term in samples[0].counts},
         filler=filler,
+        decoder=decoder,
     )
 
 
 def _join(samples: Sequence[Sample], name: str) -> Ints | None:
-    return None if getattr(samples[0], name) is None else np.concatenate([getattr(s, name) for s in samples])
+    if getattr(samples[0], name) is None:
+        return None
+    return np.concatenate([getattr(sample, name) for sample in samples])

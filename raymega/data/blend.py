@@ -52,7 +52,8 @@ def quotas(weights: Sequence[float], sizes: Sequence[int], total: int) -> list[i
     weight_left = sum(shares)
     taken = [0] * len(sizes)
     # Those that run out first go first, so that what they cannot give falls to the rest.
-    for source in sorted((j for j, share in enumerate(shares) if share), key=lambda j: Fraction(sizes[j], shares[j])):
+    weighted = [source for source, share in enumerate(shares) if share]
+    for source in sorted(weighted, key=lambda source: Fraction(sizes[source], shares[source])):
         taken[source] = min(sizes[source], round(Fraction(total * shares[source], weight_left)))
         total -= taken[source]
         weight_left -= shares[source]

@@ -69,7 +69,7 @@ class Snapshot:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[Path]:
-        """Fetch, and make complaints about the copies name the objects."""
+        """Fetch, and make errors about the copies name the original objects."""
         copy = self.fetch()
         try:
             yield copy
@@ -86,7 +86,8 @@ class Snapshot:
             return False
 
     def _download(self, draft: Path) -> None:
-        needed, free = sum(size for size, _ in self.files.values()), shutil.disk_usage(draft).free
+        needed = sum(size for size, _ in self.files.values())
+        free = shutil.disk_usage(draft).free
         if needed > free:
             raise DataUnreachable(
                 f"{self} needs {needed:,} bytes in {draft.parent}, which has {free:,} free; {_ROOM_ADVICE}"
@@ -108,7 +109,8 @@ def _copy(source: ObjectPath, revision: Revision, target: LocalPath) -> None:
 
 
 def _require(source: ObjectPath, revision: Revision) -> None:
-    if (now := _revision(source)) != revision:
+    now = _revision(source)
+    if now != revision:
         raise DataError(f"{source} was {'replaced' if now else 'deleted'} after the run opened it; start the run again")
 
 

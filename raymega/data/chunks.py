@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from raymega.data.indexed import Shard
 from raymega.data.split import token_range
+from raymega.integers import ceil_div
 
 BLOCK_DOCUMENTS = 1024
 _SCAN_DOCUMENTS = 8 * BLOCK_DOCUMENTS
@@ -68,15 +69,18 @@ class Chunks:
         shard = self.shard
         sentences = range(shard.document_index.item(document), shard.document_index.item(document + 1))
         origin = shard.start(sentences.start)
-        part, parts = number - siblings.start, len(siblings)
-        start, stop = origin + part * length // parts, origin + (part + 1) * length // parts
-        # Where the even pieces are short, cuts can move further without costing any text.
-        reach = max(self.target // 4, (self.target - -(-length // parts)) // 2)
-        low, high = max(start - reach, origin + 1), min(stop + reach, origin + length - 1)
+        part = number - siblings.start
+        num_parts = len(siblings)
+        start = origin + part * length // num_parts
+        stop = origin + (part + 1) * length // num_parts
+        # Where the even parts are short, cuts can move further without costing any text.
+        reach = max(self.target // 4, (self.target - ceil_div(length, num_parts)) // 2)
+        low = max(start - reach, origin + 1)
+        high = min(stop + reach, origin + length - 1)
         breaks = self._sentence_starts(sentences, low, high)
         if part > 0:
             start = _nearest(breaks, start, reach)
-        if part < parts - 1:
+        if part < num_parts - 1:
             stop = _nearest(breaks, stop, reach)
         return Chunk(start, stop, breaks[bisect_right(breaks, start) : bisect_left(breaks, stop)], siblings)
 
@@ -92,8 +96,9 @@ class Chunks:
                 self._tables[block] = table
         lengths, ends = table
         within = int(ends.searchsorted(number, "right"))
-        length, end = lengths.item(within), ends.item(within)
-        return first + within, length, range(end - -(-length // self.target), end)
+        length = lengths.item(within)
+        end = ends.item(within)
+        return first + within, length, range(end - ceil_div(length, self.target), end)
 
     def _count(self, lengths: Longs) -> Longs:
         return (lengths + (self.target - 1)) // self.target
@@ -102,12 +107,14 @@ class Chunks:
         """Return the lengths of up to `most` documents from `first` on, with 0 for those that give no chunk."""
         edges = self.shard.document_index[first : min(first + most, self.documents.stop) + 1].astype(np.int64)
         lengths = _lengths(self.shard, edges) - self.trailer
-        return lengths * (np.minimum(lengths, edges[1:] - edges[:-1]) >= self.min_sentences)
+        usable = np.minimum(lengths, np.diff(edges)) >= self.min_sentences
+        return np.where(usable, lengths, 0)
 
     def _sentence_starts(self, sentences: range, low: int, high: int) -> list[int]:
         """Return the offsets in [low, high] at which one of `sentences` starts, unless it is empty."""
         first = sentences.start + bisect_left(sentences, low, key=self.shard.start)
-        start, starts = self.shard.start(first), []
+        start = self.shard.start(first)
+        starts = []
         size_of = self.shard.sizes.item
         for sentence in range(first, sentences.stop):
             if start > high:

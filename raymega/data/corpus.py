@@ -10,13 +10,14 @@ from raymega.config.recipe import WHOLE_DIGEST
 from raymega.config.schema import Config, DataConfig, DataFormat
 from raymega.data.files import formats
 from raymega.data.indexed import Shard
-from raymega.data.records import Records
-from raymega.data.seal import SMALL_BYTES
+from raymega.data.records import TextRecords
+from raymega.data.signature import SMALL_BYTES
 from raymega.data.split import token_range
 from raymega.data.text_shard import TextShard, pack
 from raymega.data.tokenizer import Role, Tokenizer, load_tokenizer
 from raymega.data.tokenizer.record import ShardRecord, checked_record
 from raymega.errors import ConfigError, DataError
+from raymega.integers import ceil_div
 
 # A shard of up to _SCAN_STRETCHES * _STRETCH_TOKENS tokens is checked whole, and a larger one in even stretches.
 _SCAN_STRETCHES = 128
@@ -59,7 +60,8 @@ def open_corpus(config: Config, *, tokenizer_needed_by: str | None = None) -> Co
         )
     num_ids, vocab_size = vocabulary_sizes(config.model.vocab_size, tokenizer, shards["data.paths[0]"].prefix)
     stretches = min(_SCAN_STRETCHES, max(1, _SCAN_STRETCHES * _THOROUGH_SHARDS // len(opened)))
-    fingerprints, notes = {}, []
+    fingerprints = {}
+    notes = []
     for shard in opened.values():
         for _ in scan(shard, num_ids, stretches):
             pass
@@ -70,8 +72,10 @@ def open_corpus(config: Config, *, tokenizer_needed_by: str | None = None) -> Co
         shard.release()
     fingerprint = {key: fingerprints[shard] for key, shard in every.items()}
     for key, shard in every.items():
-        if (record := recorded.get(shard)) and (seal := record.files.get(".bin")) and seal.size > SMALL_BYTES:
-            fingerprint[key + WHOLE_DIGEST] = str(seal.sha256)  # the other entry covers only a sample of it
+        record = recorded.get(shard)
+        signature = record.files.get(".bin") if record else None
+        if signature and signature.size > SMALL_BYTES:
+            fingerprint[key + WHOLE_DIGEST] = str(signature.sha256)  # the other entry covers only a sample of it
     if tokenizer is not None:
         fingerprint["tokenizer"] = tokenizer.fingerprint
     return Corpus(
@@ -82,9 +86,9 @@ def open_corpus(config: Config, *, tokenizer_needed_by: str | None = None) -> Co
 def _record(shard: Shard, thorough: bool) -> ShardRecord | None:
     """Return the shard's record. A file for which that has no whole digest gets one now, if it is small."""
     record = checked_record(shard, thorough)
-    for watch in shard.watches.values():
-        if watch.seal.sha256 is None and watch.seal.size <= SMALL_BYTES:
-            watch.digest_whole()
+    for monitor in shard.monitors.values():
+        if monitor.signature.sha256 is None and monitor.signature.size <= SMALL_BYTES:
+            monitor.digest_whole()
     return record
 
 
@@ -98,7 +102,7 @@ def special_id(tokenizer: Tokenizer, role: Role, needed_by: str, remedy: str) ->
 
 def read_ids(shard: Shard, start: int, stop: int, num_ids: int) -> NDArray[np.int64]:
     """Return a copy of a non-empty stretch of tokens, having checked that all are in `range(num_ids)`."""
-    shard.check_now_and_then()
+    shard.check_periodically()
     ids = shard.tokens[start:stop].astype(np.int64)
     unsigned = ids.view(np.uint64)  # a negative id becomes a huge one
     worst = int(unsigned.argmax())
@@ -121,12 +125,13 @@ def closing_token(shard: Shard) -> int | None:
 
 def trailer_length(shard: Shard, tokenizer: Tokenizer) -> int:
     """Return 1 if every document closes with a token that is no part of its text."""
-    return int(closing_token(shard) in {tokenizer.special("eod"), tokenizer.special("sep")} - {None})
+    token = closing_token(shard)
+    return 1 if token is not None and token in (tokenizer.special("eod"), tokenizer.special("sep")) else 0
 
 
 def scan(shard: Shard, num_ids: int, stretches: int = _SCAN_STRETCHES) -> Iterator[NDArray[np.int64]]:
     """Yield a small shard's ids, or evenly spread stretches of a large one's, having checked them."""
-    stride = max(_STRETCH_TOKENS, -(-shard.num_tokens // stretches))
+    stride = max(_STRETCH_TOKENS, ceil_div(shard.num_tokens, stretches))
     for start in range(0, shard.num_tokens, stride):
         shard.will_read(start, start + _STRETCH_TOKENS)
         yield read_ids(shard, start, start + _STRETCH_TOKENS, num_ids)
@@ -136,7 +141,7 @@ def _text_shards(kinds: dict[str, DataFormat], data: DataConfig, tokenizer: Toke
     for path, kind in kinds.items():
         if kind == "hdf5":
             raise ConfigError(f"{path} is HDF5, which holds BERT's samples; set task.kind=bert, or give other data")
-    records = {path: Records.of(path, kind, data) for path, kind in kinds.items()}
+    records = {path: TextRecords.of(path, kind, data) for path, kind in kinds.items()}
     if not records:
         return {}
     if tokenizer is None:
@@ -183,6 +188,6 @@ def vocabulary_sizes(asked: int | None, tokenizer: Tokenizer | None, first: str)
 
 
 def preview(name: str, ids: NDArray[np.integer], tokenizer: Tokenizer) -> str:
-    """With the wrong vocabulary every id can be in range, and only a reader can tell."""
+    """Return a note that shows the first tokens. Ids of the wrong vocabulary may be in range, so a person must look."""
     text = " ".join(tokenizer.decode(ids[:_PREVIEW_TOKENS].tolist()).split())
     return f"{name} records no tokenizer. If this, its start, is gibberish, correct data.tokenizer: {text!r}"

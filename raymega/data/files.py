@@ -9,7 +9,7 @@ from typing import Any
 
 from raymega.config.schema import DataConfig, DataFormat
 from raymega.data.cache import Snapshot
-from raymega.data.seal import SMALL_BYTES, Seal, Watch
+from raymega.data.signature import SMALL_BYTES, FileMonitor, FileSignature
 from raymega.errors import ConfigError, DataError, DataUnreachable
 from raymega.storage.paths import object_path, storage_path
 
@@ -31,7 +31,8 @@ def _guess(path: str) -> DataFormat:
     if object_path(path) is None:
         if os.path.exists(os.path.expanduser(f"{path}.idx")):
             return "indexed"
-        if os.path.isdir(folder := Path(path).expanduser()):
+        folder = Path(path).expanduser()
+        if os.path.isdir(folder):
             has_hdf5 = any(_SUFFIXES.get(entry.suffix.lower()) == "hdf5" for entry in folder.glob("*"))
             return "hdf5" if has_hdf5 else "indexed"
     return _SUFFIXES.get(Path(storage_path(path).name).suffix.lower(), "indexed")
@@ -42,42 +43,43 @@ class DataFile:
     """A file on a disk or in object storage, as it was when the run opened it."""
 
     name: str
-    seal: Seal
+    signature: FileSignature
     snapshot: Snapshot | None
-    _watch: Watch | None = field(default=None, repr=False, compare=False)  # this process's
+    _monitor: FileMonitor | None = field(default=None, repr=False, compare=False)  # this process's
 
     @classmethod
     def find(cls, path: str) -> "DataFile":
         remote = object_path(path)
         snapshot = Snapshot.take(remote.parent, [remote.name]) if remote else None
         name = str(remote) if remote else os.path.expanduser(path)
-        if not (snapshot.files if snapshot else os.path.isfile(name)):
+        exists = bool(snapshot.files) if snapshot else os.path.isfile(name)
+        if not exists:
             raise DataError(f"there is no file {name}; correct data.paths or data.eval_paths")
-        watch = Watch(*_locate(name, snapshot))
-        if watch.seal.size <= SMALL_BYTES:
-            watch.digest_whole()
-        return cls(name, watch.seal, snapshot, watch)
+        monitor = FileMonitor(*_locate(name, snapshot))
+        if monitor.signature.size <= SMALL_BYTES:
+            monitor.digest_whole()
+        return cls(name, monitor.signature, snapshot, monitor)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return DataFile, (self.name, self.seal, self.snapshot)
+        return DataFile, (self.name, self.signature, self.snapshot)
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[Path]:
         """Yield where this node can read it. A change, before the block or during it, raises `DataError`."""
         path, name = _locate(self.name, self.snapshot)
-        if self._watch is None or self._watch.path != path:
-            self._watch = Watch(path, name, self.seal)
-        self._watch.check_read()
+        if self._monitor is None or self._monitor.path != path:
+            self._monitor = FileMonitor(path, name, self.signature)
+        self._monitor.check_read()
         try:
             yield Path(path)
         except Exception:
-            self._watch.check_read()  # a change explains the error better
+            self._monitor.check_read()  # a change explains the error better
             raise
-        self._watch.check_read()
+        self._monitor.check_read()
 
     def check_unchanged(self) -> None:
-        if self._watch is not None:
-            self._watch.check()
+        if self._monitor is not None:
+            self._monitor.check()
 
 
 def _locate(name: str, snapshot: Snapshot | None) -> tuple[str, str]:

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from raymega.data.cache import Snapshot
 from raymega.data.mapping import MappedFile
-from raymega.data.seal import Seal, Watch
+from raymega.data.signature import FileMonitor, FileSignature
 from raymega.errors import DataError, DataUnreachable
 from raymega.storage.paths import ObjectPath, object_path
 
@@ -29,7 +29,7 @@ _OLD_HEADER = struct.Struct("<8s6Q")  # magic, version, dtype code, item size, s
 
 _PROBES = 128
 _PROBE_BYTES = 2**17
-_WATCH_SECONDS = 1.0
+_CHECK_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -44,30 +44,34 @@ class _Index:
 class Shard:
     """A memory-mapped corpus. Opening reads a few pages whatever its size, and nothing is ever written.
 
-    It is pickled with the seals of its files, so another process opens the same content or none.
+    It is pickled with the signatures of its files, so another process opens the same content or none.
 
     The format leaves `sizes` and `document_index` unaligned. NumPy copies such arrays whole in some calls,
     `searchsorted` among them, so slice them first.
     """
 
-    def __init__(self, prefix: str, snapshot: Snapshot | None = None, seals: dict[str, Seal] | None = None) -> None:
+    def __init__(
+        self, prefix: str, snapshot: Snapshot | None = None, signatures: dict[str, FileSignature] | None = None
+    ) -> None:
         if remote := object_path(prefix):
             snapshot = snapshot or _find_objects(remote)
             name = min(snapshot.files).removesuffix(".bin")
-            self.prefix, self._local = str(snapshot.folder / name), str(snapshot.fetch() / name)
+            self.prefix = str(snapshot.folder / name)
+            self._local = str(snapshot.fetch() / name)
         else:
             self.prefix = self._local = _find(prefix)
         self._snapshot = snapshot
-        self.watches = {
-            suffix: Watch(self._local + suffix, self._name(suffix), seals[suffix] if seals else None)
+        self.monitors = {
+            suffix: FileMonitor(self._local + suffix, self._name(suffix), signatures[suffix] if signatures else None)
             for suffix in (".idx", ".bin")
         }
-        self._idx, self._bin = map(_map, self.watches.values())
+        self._idx, self._bin = map(_map, self.monitors.values())
         self._check_read()
         self._checked_at = time.monotonic()
         self._bin.advise(mmap.MADV_RANDOM)  # samples are shuffled, so read-ahead is wasted
         index = _parse(self._idx.view(), f"{self.prefix}.idx")
-        self._starts, self._start_unit = index.starts, index.start_unit
+        self._starts = index.starts
+        self._start_unit = index.start_unit
         self.sizes = index.sizes  # [sequences]
         self.document_index = index.document_index  # [documents + 1]; document d is sequences [d] to [d + 1]
         self.num_sequences = len(self.sizes)
@@ -78,23 +82,23 @@ class Shard:
         self.release()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Shard, (self.prefix, self._snapshot, self.seals)
+        return Shard, (self.prefix, self._snapshot, self.signatures)
 
     def __repr__(self) -> str:
         return f"Shard({self.prefix!r})"
 
     @property
-    def seals(self) -> dict[str, Seal]:
-        return {suffix: watch.seal for suffix, watch in self.watches.items()}
+    def signatures(self) -> dict[str, FileSignature]:
+        return {suffix: monitor.signature for suffix, monitor in self.monitors.items()}
 
     def check_unchanged(self) -> None:
-        for watch in self.watches.values():
-            watch.check()
+        for monitor in self.monitors.values():
+            monitor.check()
 
-    def check_now_and_then(self) -> None:
-        """For those who read samples. The driver sees neither a node's own copy, nor a change that is undone."""
-        if time.monotonic() - self._checked_at >= _WATCH_SECONDS:
-            with contextlib.suppress(OSError):  # the mapping may well outlast a file system's bad moment
+    def check_periodically(self) -> None:
+        """Check while reading samples: the driver sees neither a node's own copy, nor a change that is undone."""
+        if time.monotonic() - self._checked_at >= _CHECK_SECONDS:
+            with contextlib.suppress(OSError):  # the mapping may stay valid through a file system's outage
                 self.check_unchanged()
             self._checked_at = time.monotonic()
 
@@ -139,11 +143,12 @@ class Shard:
         return f"{self.prefix.partition('?')[0]}{suffix} (copied to {self._local}{suffix})"
 
     def _check_read(self) -> None:
-        for watch in self.watches.values():
-            watch.check_read()
+        for monitor in self.monitors.values():
+            monitor.check_read()
 
     def _check(self, item_size: int) -> None:
-        count, documents = self.num_sequences, self.document_index
+        count = self.num_sequences
+        documents = self.document_index
         probes = range(0, count - 1, max(1, count // 8))
         contiguous = self.start(0) == 0 and all(self.start(i + 1) - self.start(i) == self.sizes[i] for i in probes)
         if not contiguous or len(documents) == 0 or documents[0] != 0 or documents[-1] != count:
@@ -166,13 +171,13 @@ class Excerpt(NamedTuple):
 
     @property
     def documents(self) -> range:
-        """Those that it touches, counted from 0."""
+        """The documents that it touches, counted from 0."""
+        return range(self._document_at(self.start), self._document_at(self.stop - 1) + 1)
+
+    def _document_at(self, token: int) -> int:
         shard = self.shard
-        first, last = (
-            bisect_right(range(shard.num_documents), token, key=lambda n: shard.start(shard.document_index.item(n)))
-            for token in (self.start, self.stop - 1)
-        )
-        return range(first - 1, last)
+        numbers = range(shard.num_documents)
+        return bisect_right(numbers, token, key=lambda number: shard.start(shard.document_index.item(number))) - 1
 
 
 def _find(given: str) -> str:
@@ -190,7 +195,8 @@ def _find(given: str) -> str:
 
 def _find_objects(given: ObjectPath) -> Snapshot:
     name = given.name[:-4] if given.name.endswith((".bin", ".idx")) else given.name
-    found = Snapshot.take(given.parent, names := (f"{name}.bin", f"{name}.idx"))
+    names = (f"{name}.bin", f"{name}.idx")
+    found = Snapshot.take(given.parent, names)
     if missing := [str(given.parent / name) for name in names if name not in found.files]:
         raise DataError(f"there is no {' and no '.join(missing)}; a shard needs both its .bin and its .idx")
     return found
@@ -211,13 +217,13 @@ def _advice(path: Path) -> str:
     return f"did you mean {' or '.join(map(str, near[:3]))}?" if near else "`raymega prepare` makes them from text"
 
 
-def _map(watch: Watch) -> MappedFile:
+def _map(monitor: FileMonitor) -> MappedFile:
     try:
-        mapping = MappedFile(watch.path)
+        mapping = MappedFile(monitor.path)
     except OSError as error:
-        raise DataUnreachable(f"{watch.name} cannot be read: {error.strerror}") from None
+        raise DataUnreachable(f"{monitor.name} cannot be read: {error.strerror}") from None
     if len(mapping) < 1024 and mapping.view()[:23] == b"version https://git-lfs":
-        raise DataError(f"{watch.name} is a Git LFS pointer, not the data; run `git lfs pull`")
+        raise DataError(f"{monitor.name} is a Git LFS pointer, not the data; run `git lfs pull`")
     return mapping
 
 

@@ -23,7 +23,8 @@ class MappedFile:
 
     def __init__(self, path: str) -> None:
         with open(path, "rb", buffering=0) as file:
-            self._size, self._address = os.fstat(file.fileno()).st_size, 0
+            self._size = os.fstat(file.fileno()).st_size
+            self._address = 0
             if not self._size:  # the system refuses to map nothing
                 return
             self._address = _LIBC.mmap(None, self._size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)

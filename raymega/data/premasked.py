@@ -19,13 +19,15 @@ from numpy.typing import NDArray
 from raymega.data.files import DataFile
 from raymega.data.sample import Sample
 from raymega.data.shuffle import permute
-from raymega.data.stream import Pick
+from raymega.data.stream import SampleRequest
 from raymega.errors import DataError, StorageDown
+from raymega.integers import ceil_div
 from raymega.keys import Draws, derive, fold
 
 BLOCK_TOKENS = 2**21  # with padding; a block then takes about 13 MB
 WINDOW_BLOCKS = 4
-_PROBES, _PROBE_BYTES = 16, 2**14
+_PROBES = 16
+_PROBE_BYTES = 2**14
 _TOKEN_KEYS = ("input_ids", "input_mask", "segment_ids")
 _TARGET_KEYS = ("masked_lm_positions", "masked_lm_ids")
 _KEYS = (*_TOKEN_KEYS, *_TARGET_KEYS, "next_sentence_labels")
@@ -33,7 +35,7 @@ _KEYS = (*_TOKEN_KEYS, *_TARGET_KEYS, "next_sentence_labels")
 Array = NDArray[np.integer]
 
 
-class Block(NamedTuple):
+class RowBlock(NamedTuple):
     file: str
     first_row: int
     ids: Array  # [rows, width]
@@ -59,13 +61,15 @@ class PremaskedFile:
         with _opened(file) as content:
             shapes = {key: _shape(file, content, key) for key in _KEYS}
             digest = _digest(file)
-        tokens, targets, (rows, *rest) = shapes[_KEYS[0]], shapes[_TARGET_KEYS[0]], shapes[_KEYS[-1]]
-        alike = {shapes[key] for key in _TOKEN_KEYS} == {tokens} and shapes[_TARGET_KEYS[1]] == targets
-        if not alike or rest or tokens[:-1] != (rows,) or targets[:-1] != (rows,) or not tokens[1]:
+        tokens = shapes["input_ids"]
+        targets = shapes["masked_lm_positions"]
+        rows, *other_dimensions = shapes["next_sentence_labels"]
+        alike = {shapes[key] for key in _TOKEN_KEYS} == {tokens} and shapes["masked_lm_ids"] == targets
+        if not alike or other_dimensions or tokens[:-1] != (rows,) or targets[:-1] != (rows,) or not tokens[1]:
             raise DataError(f"the datasets of {file.name} do not fit together ({shapes}); make the shard again")
         return cls(file, rows, tokens[1], targets[1], digest)
 
-    def read(self, start: int, stop: int, num_ids: int) -> Block:
+    def read(self, start: int, stop: int, num_ids: int) -> RowBlock:
         """Return some rows, having checked them."""
         with _opened(self.file) as content:
             ids, mask, types, positions, labels, pairs = (content[key][start:stop] for key in _KEYS)
@@ -77,7 +81,7 @@ class PremaskedFile:
                 raise DataError(f"{self.file.name}, row {start + np.argwhere(wrong)[0, 0]}: {problem}; {remedy}")
 
         outside = f"an id is outside the vocabulary of {num_ids:,}"
-        for values in (ids, labels * live):
+        for values in (ids, np.where(live, labels, 0)):
             require((values < 0) | (values >= num_ids), outside, "correct data.tokenizer, or raise model.vocab_size")
         require(lengths == 0, "input_mask is all 0")
         require(mask[:, 1:] > mask[:, :-1], "input_mask has a 0 before its last 1")
@@ -85,7 +89,7 @@ class PremaskedFile:
         require((pairs < 0) | (pairs > 1), "next_sentence_labels is not 0 or 1")
         require(live & ((positions < 0) | (positions >= lengths[:, None])), "a masked position is outside the text")
         require(live[:, 1:] & (positions[:, 1:] <= positions[:, :-1]), "masked_lm_positions do not ascend")
-        return Block(self.file.name, start, ids, types, lengths, positions, labels, live.sum(axis=1), pairs)
+        return RowBlock(self.file.name, start, ids, types, lengths, positions, labels, live.sum(axis=1), pairs)
 
 
 @contextlib.contextmanager
@@ -114,10 +118,10 @@ def _shape(file: DataFile, content: Any, key: str) -> tuple[int, ...]:
 
 def _digest(file: DataFile) -> str:
     """A corpus has hundreds of files, so only a few stretches of each are read."""
-    digest = hashlib.sha256(str(file.seal.size).encode())
+    digest = hashlib.sha256(str(file.signature.size).encode())
     with file.reading() as path, path.open("rb", buffering=0) as raw:
         for probe in range(_PROBES):
-            raw.seek(probe * max(0, file.seal.size - _PROBE_BYTES) // (_PROBES - 1))
+            raw.seek(probe * max(0, file.signature.size - _PROBE_BYTES) // (_PROBES - 1))
             digest.update(raw.read(_PROBE_BYTES))
     return digest.hexdigest()[:32]
 
@@ -126,9 +130,11 @@ class PremaskedSource:
     """The rows of some files. It does its own shuffling, and is cheap to read only in the order of its slots."""
 
     def __init__(self, files: Sequence[PremaskedFile], num_ids: int, pairs: bool) -> None:
-        self.files, self.pairs = tuple(files), pairs
+        self.files = tuple(files)
+        self.pairs = pairs
         self.size = sum(file.num_rows for file in files)
-        self.num_ids, self.block_tokens = num_ids, BLOCK_TOKENS
+        self.num_ids = num_ids
+        self.block_tokens = BLOCK_TOKENS
         self._identity = derive(repr(self.files), num_ids, BLOCK_TOKENS)
 
     def __hash__(self) -> int:
@@ -137,13 +143,17 @@ class PremaskedSource:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, PremaskedSource) and self._identity == other._identity
 
-    def sample(self, pick: Pick, draws: Draws) -> Sample:
-        block, row = _reader(self).locate(pick.slot, pick.epoch_key)
-        length, count = block.lengths.item(row), block.num_labels.item(row)
+    def sample(self, request: SampleRequest, draws: Draws) -> Sample:
+        block, row = _reader(self).locate(request.slot, request.epoch_key)
+        length = block.lengths.item(row)
+        count = block.num_labels.item(row)
         # The head also reads position 0, for the sentence pair.
-        wanted, labels = np.zeros(count + 1, np.int64), np.full(count + 1, -1, np.int64)
-        wanted[1:], labels[1:] = block.positions[row, :count], block.labels[row, :count]
-        ids, types = block.ids[row, :length].astype(np.int64), block.types[row, :length].astype(np.int64)
+        wanted = np.zeros(count + 1, np.int64)
+        wanted[1:] = block.positions[row, :count]
+        labels = np.full(count + 1, -1, np.int64)
+        labels[1:] = block.labels[row, :count]
+        ids = block.ids[row, :length].astype(np.int64)
+        types = block.types[row, :length].astype(np.int64)
         sample = Sample(ids, {"labels": labels}, {"lm": count}, wanted=wanted, types=types)
         sample.origins = (f"{block.file}, row {block.first_row + row}",)
         if self.pairs:
@@ -153,36 +163,39 @@ class PremaskedSource:
 
 
 @lru_cache(256)
-def _reader(source: PremaskedSource) -> "_Reader":
+def _reader(source: PremaskedSource) -> "_BlockReader":
     """Kept by the process, not the source: each of Ray Data's tasks unpickles a new copy of that."""
-    return _Reader(source.files, source.num_ids, source.block_tokens)
+    return _BlockReader(source.files, source.num_ids, source.block_tokens)
 
 
-class _Reader:
+class _BlockReader:
     """A source's order, and its blocks that are in use."""
 
     def __init__(self, files: Sequence[PremaskedFile], num_ids: int, block_tokens: int) -> None:
         self._blocks: list[tuple[PremaskedFile, int, int]] = []
         for file in files:
-            rows, parts = file.num_rows, -(-file.num_rows // max(1, block_tokens // file.width))
+            rows = file.num_rows
+            parts = ceil_div(rows, max(1, block_tokens // file.width))
             self._blocks += [(file, part * rows // parts, (part + 1) * rows // parts) for part in range(parts)]
         self._num_ids = num_ids
         self._read = lru_cache(WINDOW_BLOCKS + 2)(self._load)
         self._order = lru_cache(2)(self._shuffled)
 
-    def locate(self, slot: int, epoch_key: int) -> tuple[Block, int]:
+    def locate(self, slot: int, epoch_key: int) -> tuple[RowBlock, int]:
         order, edges = self._order(epoch_key)
         window = (bisect_right(edges, slot) - 1) // WINDOW_BLOCKS
-        start, stop = edges[window * WINDOW_BLOCKS], edges[min((window + 1) * WINDOW_BLOCKS, len(order))]
+        start = edges[window * WINDOW_BLOCKS]
+        stop = edges[min((window + 1) * WINDOW_BLOCKS, len(order))]
         row = start + permute(slot - start, stop - start, fold(epoch_key, window))
-        place = bisect_right(edges, row) - 1
-        return self._read(order[place]), row - edges[place]
+        index = bisect_right(edges, row) - 1
+        return self._read(order[index]), row - edges[index]
 
     def _shuffled(self, epoch_key: int) -> tuple[list[int], list[int]]:
         """Return an epoch's blocks, and how many rows come before each."""
         order = Draws().start(fold(epoch_key, -1)).raw(len(self._blocks)).argsort(kind="stable").tolist()
-        return order, [0, *accumulate(self._blocks[number][2] - self._blocks[number][1] for number in order)]
+        sizes = [stop - start for _, start, stop in self._blocks]
+        return order, [0, *accumulate(sizes[number] for number in order)]
 
-    def _load(self, number: int) -> Block:
+    def _load(self, number: int) -> RowBlock:
         file, start, stop = self._blocks[number]
         return file.read(start, stop, self._num_ids)

@@ -7,7 +7,7 @@ from itertools import islice
 from raymega.config.schema import DataConfig, DataFormat
 from raymega.data.files import DataFile
 from raymega.data.lines import TOO_LONG, UndecodableLine, is_unicode, numbered_lines
-from raymega.data.tables import BAD_QUOTE, Table
+from raymega.data.tables import BAD_QUOTE, CsvReader
 from raymega.errors import ConfigError, DataError
 from raymega.storage.text import HAS_NUL, HEAD_SIZE, open_text
 
@@ -15,41 +15,44 @@ _NUL_REMEDY = "save text as UTF-8 with no NUL, or give token ids as a .bin and .
 
 
 @dataclass(frozen=True)
-class Records:
+class TextRecords:
     """A file's lines after the first `skipped`, or one column of its table."""
 
     file: DataFile
     skipped: int = 0
-    table: Table | None = None
+    reader: CsvReader | None = None
 
     @classmethod
-    def of(cls, path: str, kind: DataFormat, data: DataConfig) -> "Records":
+    def of(cls, path: str, kind: DataFormat, data: DataConfig) -> "TextRecords":
         file = DataFile.find(path)
         if kind == "text":
             return cls(file, data.header_lines or 0)
         separator = "\t" if data.separator is None and file.name.lower().endswith(".tsv") else data.separator
         if separator is not None and (len(separator) != 1 or separator in '"\r\n'):
             raise ConfigError(f'data.separator={separator!r} must be one character, such as ";" or, for a tab, "\\t"')
-        column, quoting = "text" if data.column is None else data.column, data.quoting is not False
+        column = "text" if data.column is None else data.column
+        quoting = data.quoting is not False
         if isinstance(column, str) and data.header_lines == 0:
             raise ConfigError(f"data.column={column} is a name, and data.header_lines=0; give its number")
-        return cls(file, table=Table([column], "set data.column", separator, data.header_lines, quoting))
+        return cls(file, reader=CsvReader([column], "set data.column", separator, data.header_lines, quoting))
 
     def __iter__(self) -> Iterator[str]:
         """Yield every record that is not blank."""
-        if self.table is None:
+        if self.reader is None:
             texts = (line.rstrip() for _, line in islice(_lines(self.file), self.skipped, None))
         else:
-            texts = (text for _, (text,) in strict_rows(self.file, self.table))
+            texts = (text for _, (text,) in strict_rows(self.file, self.reader))
         return (text for text in texts if text.strip())
 
 
-def strict_rows(file: DataFile, table: Table) -> Iterator[tuple[int, list[str]]]:
+def strict_rows(file: DataFile, reader: CsvReader) -> Iterator[tuple[int, list[str]]]:
     """Yield each row's line number and cells, or raise `DataError` at the first that is malformed."""
-    for number, cells in table.rows(file.name, _lines(file)):
+    for number, cells in reader.rows(file.name, _lines(file)):
         if isinstance(cells, str):
-            advice = "; correct it or, if quotes there are just text, set data.quoting=false" * (cells == BAD_QUOTE)
-            raise DataError(f"{file.name}, line {number}: {cells}{advice}")
+            message = f"{file.name}, line {number}: {cells}"
+            if cells == BAD_QUOTE:
+                message += "; correct it or, if quotes there are just text, set data.quoting=false"
+            raise DataError(message)
         yield number, cells
 
 

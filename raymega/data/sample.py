@@ -71,6 +71,6 @@ class Datasets:
     test: Dataset | None
     vocab_size: int
     tokenizer: "Tokenizer | None"
-    fingerprint: dict[str, str]  # changes with the content, not the place, of each source and of the tokenizer
+    fingerprint: dict[str, str]  # changes with the content, not the path, of each source and of the tokenizer
     notes: tuple[str, ...] = ()  # what the user should read before training starts
     watched: tuple[Watched, ...] = field(default=(), kw_only=True)  # checked before each commit

@@ -13,7 +13,8 @@ from pathlib import Path
 
 from raymega.errors import DataError
 
-_VERSION, _OWNER_FILE = 1, "owner.json"
+_VERSION = 1
+_OWNER_FILE = "owner.json"
 _NAME = re.compile(r"\.(.+)\.partial-\w{8}")
 _IDLE_SECONDS = 24 * 3600
 
@@ -43,7 +44,8 @@ def _signature() -> bytes:
 
 def _remove_abandoned(target: Path) -> None:
     for folder in target.parent.glob(".*.partial-*"):
-        if not (match := _NAME.fullmatch(folder.name)):
+        match = _NAME.fullmatch(folder.name)
+        if not match:
             continue
         if (folder / "old.idx").exists() and not (target.parent / f"{match[1]}.idx").exists():
             continue  # its writer was killed between two renames, and this is the only copy of the shard

@@ -14,7 +14,7 @@ from raymega.data.indexed import DTYPES, HEADER, MAGIC
 from raymega.data.staging import staged
 from raymega.errors import DataError
 
-Document = Sequence[Sequence[int] | NDArray[np.integer]]
+DocumentIds = Sequence[Sequence[int] | NDArray[np.integer]]
 
 
 def token_dtype(vocab_size: int) -> np.dtype[Any]:
@@ -30,7 +30,9 @@ class ShardWriter:
     """Streams documents to `prefix` in constant memory. The index is written when the `with` block succeeds."""
 
     def __init__(self, prefix: str, vocab_size: int) -> None:
-        self._prefix, self._vocab_size, self._dtype = prefix, vocab_size, token_dtype(vocab_size)
+        self._prefix = prefix
+        self._vocab_size = vocab_size
+        self._dtype = token_dtype(vocab_size)
         self.num_tokens = self.num_sequences = self.num_documents = 0
 
     def __enter__(self) -> Self:
@@ -48,7 +50,7 @@ class ShardWriter:
             if error_type is None:
                 self._finish()
 
-    def add_document(self, sequences: Document) -> None:
+    def add_document(self, sequences: DocumentIds) -> None:
         arrays = [np.asarray(sequence, np.int64) for sequence in sequences]
         tokens = np.concatenate(arrays) if arrays else np.empty(0, np.int64)
         self.add(tokens, np.array([len(array) for array in arrays], np.int64), np.array([len(arrays)]))
@@ -79,7 +81,7 @@ class ShardWriter:
                 os.fsync(file.fileno())
 
 
-def write_shard(prefix: str | os.PathLike[str], documents: Iterable[Document], vocab_size: int) -> None:
+def write_shard(prefix: str | os.PathLike[str], documents: Iterable[DocumentIds], vocab_size: int) -> None:
     """Write `documents`, each a list of id sequences. An older shard stays in place until the new one is whole."""
     with staged(os.fspath(prefix)) as scratch, ShardWriter(scratch, vocab_size) as writer:
         for document in documents:

@@ -2,6 +2,7 @@
 
 from math import isqrt
 
+from raymega.integers import ceil_div
 from raymega.keys import fold
 
 _DOUBLE_ROUNDS = 3
@@ -14,7 +15,7 @@ def permute(position: int, size: int, key: int) -> int:
     on one of those goes round again (cycle walking).
     """
     columns = isqrt(size - 1) + 1
-    rows = -(-size // columns)
+    rows = ceil_div(size, columns)
     while True:
         row, column = divmod(position, columns)
         for turn in range(_DOUBLE_ROUNDS):

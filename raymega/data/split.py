@@ -40,8 +40,10 @@ def shares_of(data: DataConfig) -> tuple[Shares, list[str]]:
     shares = parse_split(data.split)
     if not data.eval_paths:
         return shares, []
-    note = f"data.split={data.split} is not used: with data.eval_paths, all of data.paths is trained on."
-    return (1.0, 0.0, 0.0), [note] * (data.split != DataConfig.split)
+    notes = []
+    if data.split != DataConfig.split:
+        notes.append(f"data.split={data.split} is not used: with data.eval_paths, all of data.paths is trained on.")
+    return (1.0, 0.0, 0.0), notes
 
 
 def split_documents(shares: Shares, num_documents: int) -> dict[Split, range]:

@@ -11,7 +11,7 @@ from raymega.data.shuffle import permute_blocks
 from raymega.keys import Draws, derive, fold
 
 
-class Pick(NamedTuple):
+class SampleRequest(NamedTuple):
     """One sample, as its source is asked for it."""
 
     slot: int  # in range(source.size); each comes once an epoch
@@ -26,8 +26,8 @@ class SampleSource(Protocol):
     def size(self) -> int:
         """Samples in an epoch."""
 
-    def sample(self, pick: Pick, draws: Draws) -> Sample:
-        """Build a sample. `draws` is lent for the call, and must be started before use."""
+    def sample(self, request: SampleRequest, draws: Draws) -> Sample:
+        """Build a sample. `draws` is shared between calls, so start it with a key before use."""
 
 
 @dataclass(frozen=True)
@@ -48,23 +48,28 @@ class Stream:
     def taken(self, position: int) -> tuple[int, ...]:
         """Return how many samples each source has given before `position`."""
         counts = self.blend.counts(position - sum(self.origin))
-        return tuple(map(sum, zip(counts, self.origin or [0] * len(counts), strict=True)))
+        origin = self.origin or [0] * len(counts)
+        return tuple(before + count for before, count in zip(origin, counts, strict=True))
 
     def samples(self, indices: Sequence[int]) -> list[Sample]:
         draws = Draws()  # one for each call, so that threads share nothing
-        samples_key, sources_key = derive(self.key, "samples"), derive(self.key, "sources")
-        samples, first = [], sum(self.origin)
+        samples_key = derive(self.key, "samples")
+        sources_key = derive(self.key, "sources")
+        first = sum(self.origin)
+        samples = []
         for index in map(int, indices):  # NumPy's integers would overflow
             if index < first:
                 raise IndexError(f"a stream has no position {index}")
             number, taken = self.blend.locate(index - first)
-            taken += self.origin[number] if self.origin else 0
+            if self.origin:
+                taken += self.origin[number]
             source = self.sources[number]
             assert source is not None
-            epoch, place = divmod(taken, size := source.size)
+            size = source.size
+            epoch, position = divmod(taken, size)
             order_key, epoch_key = _epoch_keys(sources_key, number, epoch)
-            slot = permute_blocks(place, size, order_key, self.shuffle_block)
-            samples.append(source.sample(Pick(slot, epoch_key, fold(samples_key, index)), draws))
+            slot = permute_blocks(position, size, order_key, self.shuffle_block)
+            samples.append(source.sample(SampleRequest(slot, epoch_key, fold(samples_key, index)), draws))
         return samples
 
 
@@ -76,16 +81,16 @@ def _epoch_keys(sources_key: int, source: int, epoch: int) -> tuple[int, int]:
 
 def shuffled(dataset: Dataset, seed: int) -> Stream:
     """Return an endless stream of the first `dataset.size` samples, in a new order for each epoch."""
-    return Stream([_Listed(dataset)], Blend([1]), dataset.size, derive(seed, "data", "train"))
+    return Stream([_DatasetSource(dataset)], Blend([1]), dataset.size, derive(seed, "data", "train"))
 
 
 @dataclass(frozen=True)
-class _Listed:
+class _DatasetSource:
     dataset: Dataset
 
     @property
     def size(self) -> int:
         return self.dataset.size
 
-    def sample(self, pick: Pick, draws: Draws) -> Sample:
-        return self.dataset.samples([pick.slot])[0]
+    def sample(self, request: SampleRequest, draws: Draws) -> Sample:
+        return self.dataset.samples([request.slot])[0]

@@ -15,13 +15,13 @@ _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # in a table of one column, commas are text whether quoted or not
 _HEADER_SEARCH_LINES = 30
 
-_Header = tuple[str, list[str], list[int]]  # the delimiter, the header's cells and the columns' places
+_Header = tuple[str, list[str], list[int]]  # the delimiter, the header's cells and the columns' indices
 Rows = Iterator[tuple[int, list[str] | str]]  # each record's first line number, with its cells or what is wrong
 
 
 @dataclass(frozen=True)
-class Table:
-    """Which columns to read, and what is known of the file's form. What is None is worked out from its start."""
+class CsvReader:
+    """Reads some columns of a table. A setting that is None is worked out from the start of the file."""
 
     columns: Sequence[str | int]  # by name, or counted from 0
     remedy: str  # for a column that is not there
@@ -32,25 +32,27 @@ class Table:
 
     def rows(self, path: str, lines: Lines) -> Rows:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
-        if (found := self._header(path, lines)) is None:
+        found = self._header(path, lines)
+        if found is None:
             return
-        delimiter, header, places = found
-        for count, (number, cells) in enumerate(_records(_Feed(lines), delimiter, self.quoting, self.forgiving)):
-            if not (count or header or self.separator) and set(_DELIMITERS[1:]) & set("".join(cells[:1])):
+        delimiter, header, indices = found
+        separator_is_assumed = not header and not self.separator
+        for count, (number, cells) in enumerate(_records(_LineBuffer(lines), delimiter, self.quoting, self.forgiving)):
+            if count == 0 and separator_is_assumed and set(_DELIMITERS[1:]) & set("".join(cells[:1])):
                 yield number, "with no header, the separator cannot be told; set data.separator"
             elif isinstance(cells, str):
                 yield number, cells
             elif cells == header or not "".join(cells).strip():
                 continue  # tables joined with `cat` repeat the header
-            elif len(cells) <= max(places):
-                yield number, f"there is no column {max(places)}, counting from 0; is the separator another?"
+            elif len(cells) <= max(indices):
+                yield number, f"there is no column {max(indices)}, counting from 0; is the separator another?"
             elif header and self.quoting and "".join(cells[len(header) :]).strip():
                 yield (
                     number,
                     f"more than the {len(header)} fields of the header; is a quote missing, or the header a title?",
                 )
             else:
-                yield number, [cells[place] for place in places]
+                yield number, [cells[index] for index in indices]
 
     def _header(self, path: str, lines: Lines) -> _Header | None:
         """Consume lines through the header. Return None for a file with nothing in it."""
@@ -58,14 +60,17 @@ class Table:
             candidates = islice(((number, line) for number, line in lines if line != "\n"), _HEADER_SEARCH_LINES)
         else:
             candidates = islice(deque(islice(lines, self.header_lines), maxlen=1), 1)
-        numbers, widest = [column for column in self.columns if isinstance(column, int)], list[str]()
+        numbers = [column for column in self.columns if isinstance(column, int)]
+        widest: list[str] = []
         for number, line in candidates:
             if line is None:
                 raise DataError(f"{path}, line {number}: {TOO_LONG}")
             splits = {mark: next(_parser([line], mark, self.quoting)) for mark in self.separator or _DELIMITERS}
             for delimiter, cells in sorted(splits.items(), key=lambda split: -len(split[1])):
-                if places := self._places(cells, f"{path}, line {number}"):
-                    return self.separator or (delimiter if len(cells) > 1 else _NO_DELIMITER), cells, places
+                if indices := self._column_indices(cells, f"{path}, line {number}"):
+                    if len(cells) <= 1:
+                        delimiter = _NO_DELIMITER
+                    return self.separator or delimiter, cells, indices
                 if _filled(widest) < 2 and _filled(cells) > _filled(widest):
                     widest = cells
             if numbers and self.header_lines is None and _filled(widest):  # only a name tells a header from a title
@@ -77,15 +82,16 @@ class Table:
             return self.separator or ",", [], numbers
         if not _filled(widest):
             return None
-        absent = next(column for column in self.columns if _place(column, widest, path) is None)
+        absent = next(column for column in self.columns if _column_index(column, widest, path) is None)
         raise DataError(f"{path} needs a header row, and has {missing_key(absent, 'column', widest, self.remedy)}")
 
-    def _places(self, cells: list[str], where: str) -> list[int] | None:
-        places = [place for column in self.columns if (place := _place(column, cells, where)) is not None]
-        return places if len(places) == len(self.columns) else None
+    def _column_indices(self, cells: list[str], where: str) -> list[int] | None:
+        found = [_column_index(column, cells, where) for column in self.columns]
+        indices = [index for index in found if index is not None]
+        return indices if len(indices) == len(self.columns) else None
 
 
-def _place(column: str | int, header: list[str], where: str) -> int | None:
+def _column_index(column: str | int, header: list[str], where: str) -> int | None:
     if isinstance(column, int):
         padded_title = len(header) > 1 and not _filled(header[1:])  # as a spreadsheet saves one
         return column if column < len(header) and not padded_title else None
@@ -105,7 +111,7 @@ def _parser(lines: Iterable[str], delimiter: str, quoting: bool, strict: bool = 
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != " ", strict=strict)
 
 
-class _Feed:
+class _LineBuffer:
     """Lines for the CSV parser. Those of the current record are kept, so that they can be parsed again."""
 
     def __init__(self, lines: Lines) -> None:
@@ -127,18 +133,18 @@ class _Feed:
         self._again.extendleft(reversed(self.record[1:]))
 
 
-def _records(feed: _Feed, delimiter: str, quoting: bool, forgiving: bool) -> Rows:
+def _records(buffer: _LineBuffer, delimiter: str, quoting: bool, forgiving: bool) -> Rows:
     """Yield each record's first line number with its cells, or with the reason that it has none."""
-    parser = _parser(feed, delimiter, quoting, strict=True)
+    parser = _parser(buffer, delimiter, quoting, strict=True)
     while True:
-        feed.record.clear()
+        buffer.record.clear()
         try:
             cells = next(parser)
         except StopIteration:
             return
         except csv.Error:
-            feed.resume_after_first_line()  # so that a stray quote costs one line, not all that it swallowed
-            number, line = feed.record[0]
+            buffer.resume_after_first_line()  # so that a stray quote costs one line, not all that it swallowed
+            number, line = buffer.record[0]
             if line is None:
                 yield number, TOO_LONG
             elif delimiter == "\t" and forgiving:  # most TSV has no quoting, and its quotes are text
@@ -146,4 +152,4 @@ def _records(feed: _Feed, delimiter: str, quoting: bool, forgiving: bool) -> Row
             else:
                 yield number, BAD_QUOTE
         else:
-            yield feed.record[0][0], cells
+            yield buffer.record[0][0], cells

@@ -12,9 +12,9 @@ import numpy as np
 
 from raymega.data.cache import build_once, cache_folder
 from raymega.data.indexed import Shard
-from raymega.data.records import Records
-from raymega.data.seal import Seal, Watch, changed
+from raymega.data.records import TextRecords
 from raymega.data.shard_writer import ShardWriter
+from raymega.data.signature import FileMonitor, FileSignature, changed
 from raymega.data.tokenizer import Tokenizer
 from raymega.errors import DataError
 
@@ -23,7 +23,7 @@ _BATCH_RECORDS = 256
 
 
 def pack(tokenizer: Tokenizer) -> bytes:
-    """Other nodes may not see the tokenizer's files, so it travels along: small, and unopened until needed."""
+    """Serialize a tokenizer for other nodes, which may not see its files. They unpack it only if they need it."""
     return zlib.compress(pickle.dumps(tokenizer), 3)
 
 
@@ -31,27 +31,33 @@ class TextShard(Shard):
     """Each record is a document of one sentence, closed by the end-of-document token if there is one."""
 
     def __init__(
-        self, records: Records, tokenizer: bytes, key: str | None = None, seals: dict[str, Seal] | None = None
+        self,
+        records: TextRecords,
+        tokenizer: bytes,
+        key: str | None = None,
+        signatures: dict[str, FileSignature] | None = None,
     ) -> None:
-        """`key` and `seals` are those of the process that opened the file first."""
+        """`key` and `signatures` are those of the process that opened the file first."""
         key = key or _key(records, tokenizer)
         self._arguments = records, tokenizer, key
         folder = cache_folder() / f"text-{key}"
-        build_once(folder, _is_whole, partial(_fill, records, tokenizer, seals), f"the tokens of {records.file.name}")
-        super().__init__(str(folder / "shard"), seals=seals)
+        build_once(
+            folder, _is_whole, partial(_fill, records, tokenizer, signatures), f"the tokens of {records.file.name}"
+        )
+        super().__init__(str(folder / "shard"), signatures=signatures)
         self.prefix = records.file.name
-        if seals is None:
-            for watch in self.watches.values():
-                watch.digest_whole()
+        if signatures is None:
+            for monitor in self.monitors.values():
+                monitor.digest_whole()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TextShard, (*self._arguments, self.seals)
+        return TextShard, (*self._arguments, self.signatures)
 
     def _name(self, suffix: str) -> str:
         return f"{self._local}{suffix} (the tokens of {self._arguments[0].file.name})"
 
 
-def _key(records: Records, tokenizer: bytes) -> str:
+def _key(records: TextRecords, tokenizer: bytes) -> str:
     with records.file.reading() as path:
         status = path.stat()
     identity = _VERSION, records, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
@@ -62,11 +68,11 @@ def _is_whole(folder: Path) -> bool:
     return all((folder / f"shard.{suffix}").is_file() for suffix in ("bin", "idx"))
 
 
-def _fill(records: Records, packed: bytes, seals: dict[str, Seal] | None, folder: Path) -> None:
-    """Other tokens than the first process got never enter the cache, where this node's other processes would look."""
+def _fill(records: TextRecords, packed: bytes, signatures: dict[str, FileSignature] | None, folder: Path) -> None:
+    """Tokenize into `folder`. Refuse tokens that differ from the first process's, before they enter the cache."""
     _tokenize(records, _unpack(packed), folder)
-    for suffix, seal in (seals or {}).items():
-        if not Watch(str(folder / f"shard{suffix}"), records.file.name).fits(seal):
+    for suffix, signature in (signatures or {}).items():
+        if not FileMonitor(str(folder / f"shard{suffix}"), records.file.name).fits(signature):
             raise changed(records.file.name)
 
 
@@ -75,8 +81,9 @@ def _unpack(packed: bytes) -> Tokenizer:
     return pickle.loads(zlib.decompress(packed))
 
 
-def _tokenize(records: Records, tokenizer: Tokenizer, folder: Path) -> None:
-    eod, texts = tokenizer.special("eod"), iter(records)
+def _tokenize(records: TextRecords, tokenizer: Tokenizer, folder: Path) -> None:
+    eod = tokenizer.special("eod")
+    texts = iter(records)
     closing = [] if eod is None else [eod]
     with ShardWriter(str(folder / "shard"), tokenizer.vocab_size) as writer:
         while batch := list(islice(texts, _BATCH_RECORDS)):

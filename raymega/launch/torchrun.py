@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from raymega.config.schema import ClusterConfig
-from raymega.data.unchanged import check_alike
+from raymega.data.signature import check_alike
 from raymega.engine.batch_builder import building
 from raymega.engine.failures import explain
 from raymega.engine.feed import Build, local_feed

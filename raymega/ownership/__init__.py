@@ -1,1 +1,1 @@
-"""One driver at a time owns a folder, and nothing in it changes without proof of that."""
+"""One driver at a time owns a folder, and every write to it is fenced against the others."""

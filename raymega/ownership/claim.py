@@ -1,9 +1,9 @@
-"""Places that prove a driver's ownership before every change, so that one that has lost its folder changes nothing.
+"""Fenced paths: each change first proves the driver's ownership, so a driver that has lost its folder changes nothing.
 
 A proof alone is not enough, because a process can freeze just after it. So the storage itself refuses a stale change:
 
-- On a disk, the owner has a folder `.owner/TOKEN`, its gate, and names every file by a path through it. Once a
-  successor has removed the gate, or the run's folder has gone, those paths lead nowhere.
+- On a disk, the owner has a token folder, `.owner/TOKEN`, and names every file by a path through it. Once a successor
+  has removed the token folder, or the run's folder has gone, those paths no longer resolve.
 - In a bucket, the owner notes an object's tag, then proves that the lease is its own, and then changes the object on
   condition that the tag still holds. A late change can therefore never undo a successor's.
 """
@@ -21,13 +21,14 @@ from raymega.ownership.conditional import Bucket, Conflict, bucket_of
 from raymega.storage.paths import LocalPath, ObjectPath, StoragePath
 from raymega.storage.retry import Outage, with_retries
 
-GATES, LEASE = ".owner", ".lease"
+OWNER_DIR = ".owner"
+LEASE = ".lease"
 _TRIES = 5
 
 
 @dataclass(frozen=True)
 class Claim:
-    """A driver's right to a folder, which it lends to its ranks."""
+    """A driver's ownership of a folder. The driver sends it to its ranks, whose writes are fenced by it too."""
 
     root: StoragePath
     token: str
@@ -36,20 +37,21 @@ class Claim:
     def folder(self) -> StoragePath:
         return self.guard(self.root)
 
-    def guard(self, place: StoragePath) -> StoragePath:
-        """Return the same place, to be changed only while the claim holds. It may lie outside the folder."""
-        if isinstance(place, LocalPath):
-            return _OwnedPath(place.path, self)
-        assert isinstance(place, ObjectPath)
-        return _OwnedObject(place.scheme, place.bucket, place.key, place.query, self)
+    def guard(self, path: StoragePath) -> StoragePath:
+        """Return the same path, to be changed only while the claim holds. It may lie outside the folder."""
+        if isinstance(path, LocalPath):
+            return _OwnedPath(path.path, self)
+        assert isinstance(path, ObjectPath)
+        return _OwnedObject(path.scheme, path.bucket, path.key, path.query, self)
 
     def prove(self) -> None:
         """Raise `LostFolder` unless the claim holds."""
         if isinstance(self.root, LocalPath):
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                return os.close(os.open(self.root.path / GATES / self.token, os.O_RDONLY))  # NFS caches a mere stat
+                os.close(os.open(self.root.path / OWNER_DIR / self.token, os.O_RDONLY))  # NFS caches a mere stat
+                return
         elif read_lease(self.root).get("token") == self.token:
-            return None
+            return
         raise LostFolder(
             f"{self.root} was moved or deleted, or another driver has taken it over, so this one stops and changes "
             "nothing more"
@@ -57,7 +59,7 @@ class Claim:
 
 
 def read_lease(root: StoragePath) -> dict[str, Any]:
-    """An object that grows between the request for its size and that for its bytes is read short, and so again."""
+    """Return the lease, or nothing. An object that is replaced during the read may be read short, so this retries."""
     for _ in range(_TRIES):
         try:
             return dict(json.loads((root / LEASE).read()))
@@ -80,12 +82,13 @@ class _OwnedPath(LocalPath):
             with super()._changing(create) as path:
                 yield path
             return
-        gate, relative = root.path / GATES / self.claim.token / "../..", self.path.relative_to(root.path)
+        fenced_root = root.path / OWNER_DIR / self.claim.token / "../.."
+        relative = self.path.relative_to(root.path)
         try:
             if create and not self.path.parent.is_dir():
-                for folder in reversed(relative.parents[:-1]):  # one at a time, so as never to make the gate again
-                    (gate / folder).mkdir(exist_ok=True)
-            yield gate / relative
+                for folder in reversed(relative.parents[:-1]):  # `parents=True` would recreate the token folder
+                    (fenced_root / folder).mkdir(exist_ok=True)
+            yield fenced_root / relative
         except OSError as error:
             self.claim.prove()
             error.filename, error.filename2 = str(self.path), None
@@ -113,10 +116,11 @@ class _OwnedObject(ObjectPath):
     def _delete(self) -> None:
         def delete(bucket: Bucket) -> None:
             for key in (self.key, f"{self.key}/"):  # a folder is at most a marker, and what it holds stays
-                if (tag := bucket.tag(key)) is not None:
+                tag = bucket.tag(key)
+                if tag is not None:
                     self.claim.prove()
-                    return bucket.delete(key, tag)
-            return None
+                    bucket.delete(key, tag)
+                    return
 
         self._until_unchanged(delete)
 

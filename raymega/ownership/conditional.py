@@ -29,15 +29,16 @@ class Bucket(Protocol):
     def delete(self, key: str, tag: str) -> None: ...
 
 
-def bucket_of(place: ObjectPath) -> Bucket:
-    return _connect(ObjectPath(place.scheme, place.bucket, "", place.query), os.getpid())
+def bucket_of(path: ObjectPath) -> Bucket:
+    return _connect(ObjectPath(path.scheme, path.bucket, "", path.query), os.getpid())
 
 
 @cache
 def _connect(root: ObjectPath, _pid: int) -> Bucket:
     """A forked process must not use its parent's connections."""
     options = dict(parse_qsl(root.query))
-    if (endpoint := options.get("endpoint_override")) and "://" not in endpoint:
+    endpoint = options.get("endpoint_override")
+    if endpoint and "://" not in endpoint:
         endpoint = f"{options.get('scheme', 'https')}://{endpoint}"
     if root.scheme == "gs":
         return _GoogleBucket(root.bucket, endpoint)
@@ -81,7 +82,8 @@ class _S3Bucket:
     def _call(self, operation: str, condition: dict[str, str], **arguments: Any) -> Any:
         from botocore import exceptions
 
-        condition = {} if operation in self._unconditional else condition
+        if operation in self._unconditional:
+            condition = {}
         try:
             return getattr(self._client, operation)(Bucket=self._name, **arguments, **condition)
         except exceptions.ClientError as error:
@@ -114,7 +116,8 @@ class _GoogleBucket:
         return None if blob is None else str(blob.generation)
 
     def put(self, key: str, source: IO[bytes], tag: str | None) -> None:
-        blob, size = self._bucket.blob(key), source.seek(0, os.SEEK_END)
+        blob = self._bucket.blob(key)
+        size = source.seek(0, os.SEEK_END)
         with self._translating():
             blob.upload_from_file(source, rewind=True, size=size, if_generation_match=int(tag or 0), **self._once)
 

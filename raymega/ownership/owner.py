@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from raymega.errors import CheckpointError, LostFolder
-from raymega.ownership.claim import GATES, LEASE, Claim, read_lease
+from raymega.ownership.claim import LEASE, OWNER_DIR, Claim, read_lease
 from raymega.ownership.conditional import Conflict, bucket_of
 from raymega.storage.paths import LocalPath, ObjectPath, StoragePath
 from raymega.storage.retry import with_retries
@@ -23,7 +23,7 @@ RENEW_SECONDS = 3.0
 EXPIRY_SECONDS = 15.0
 SETTLE_SECONDS = 0.5  # in a store that ignores conditions, the later of two drivers that write at once wins
 _LEASE_BYTES = 512  # one size, so that a read that a renewal overtakes is still whole
-_KEEP = "keep"  # a file in the gate, kept fresh against programs that clear away what is empty or old
+_KEEP = "keep"  # a file in the token folder, touched so that no cleanup job takes the folder for empty or old
 _BOOT = Path("/proc/sys/kernel/random/boot_id")
 
 
@@ -51,7 +51,7 @@ class Owner:
                 assert isinstance(root, ObjectPath)
                 self._take_bucket(root / LEASE)
         except BaseException as error:
-            self._let_go()
+            self._unlock()
             if isinstance(error, LostFolder):
                 raise self._refusal(read_lease(root)) from None
             raise
@@ -66,31 +66,35 @@ class Owner:
         self._released.set()
         self._renewer.join(RENEW_SECONDS)
         self._write_lease(released=True)
-        self._let_go()
+        self._unlock()
 
     def _take_disk(self, root: Path) -> None:
         root.mkdir(parents=True, exist_ok=True)
         self._lock = self._lock_file(root / ".lock")
-        for stray in (name for name in _names(root / GATES) if (root / GATES / name).is_file()):
-            (root / GATES / stray).unlink(missing_ok=True)
-        gates, lease = _names(root / GATES), read_lease(self.claim.root)
-        known = lease.get("token") in gates
-        dead = known and self._lock is not None and all(lease.get(key) == self._holder[key] for key in ("host", "boot"))
-        if gates and not known:  # its lease is about to be written
+        owner_dir = root / OWNER_DIR
+        for name in _names(owner_dir):
+            if (owner_dir / name).is_file():
+                (owner_dir / name).unlink(missing_ok=True)
+        tokens = _names(owner_dir)
+        lease = read_lease(self.claim.root)
+        lease_has_token = lease.get("token") in tokens
+        same_machine = all(lease.get(key) == self._holder[key] for key in ("host", "boot"))
+        dead = lease_has_token and same_machine and self._lock is not None
+        if tokens and not lease_has_token:  # its lease is about to be written
             lease = lease | {"released": False, "time": time.time()}
-        if not dead and (gates or "boot" not in lease):  # the drivers of version 1 had a lease, but no gate
-            self._outlast(lease)
-        self.contested = bool(gates) and not dead
-        for name in gates:
-            _remove_gate(root / GATES / name)
+        if not dead and (tokens or "boot" not in lease):  # the drivers of version 1 had a lease, but no token folder
+            self._wait_for_expiry(lease)
+        self.contested = bool(tokens) and not dead
+        for token in tokens:
+            _remove_token_folder(owner_dir / token)
         # A folder can replace only an empty one, so of two drivers that get here at once, one fails.
-        draft = root / f"{GATES}-{self.claim.token}"
+        draft = root / f"{OWNER_DIR}-{self.claim.token}"
         (draft / self.claim.token).mkdir(parents=True)
         try:
             (draft / self.claim.token / _KEEP).touch()
-            draft.rename(root / GATES)
+            draft.rename(owner_dir)
         except OSError as error:
-            _remove_gate(draft / self.claim.token)
+            _remove_token_folder(draft / self.claim.token)
             draft.rmdir()
             if error.errno in (errno.ENOTEMPTY, errno.EEXIST):
                 raise self._refusal(read_lease(self.claim.root)) from None
@@ -109,8 +113,9 @@ class Owner:
         return file
 
     def _take_bucket(self, lease: ObjectPath) -> None:
-        bucket, root = bucket_of(lease), self.claim.root
-        last = self._outlast(read_lease(root))
+        bucket = bucket_of(lease)
+        root = self.claim.root
+        last = self._wait_for_expiry(read_lease(root))
 
         def take() -> None:
             tag = bucket.tag(lease.key)
@@ -123,24 +128,26 @@ class Owner:
         time.sleep(SETTLE_SECONDS)
         self.claim.prove()
 
-    def _outlast(self, lease: dict[str, Any]) -> dict[str, Any]:
+    def _wait_for_expiry(self, lease: dict[str, Any]) -> dict[str, Any]:
         """Watch a lease until it is given up or has expired, and return it. One that is renewed refuses this driver."""
-        deadline, watched = time.monotonic() + EXPIRY_SECONDS, lease
+        deadline = time.monotonic() + EXPIRY_SECONDS
         first = last = read_lease(self.claim.root)
-        while _may_be_live(watched) and time.monotonic() < deadline:
+        while _may_be_live(lease) and time.monotonic() < deadline:
             time.sleep(0.5)
-            if (last := read_lease(self.claim.root)) != first:
+            last = read_lease(self.claim.root)
+            if last != first:
                 if _may_be_live(last):
                     raise self._refusal(last)
                 break
         return last
 
     def _renew(self) -> None:
+        root = self.claim.root
         while self._lost is None and not self._released.wait(RENEW_SECONDS):
             self._write_lease(released=False)
-            if isinstance(root := self.claim.root, LocalPath):
+            if isinstance(root, LocalPath):
                 with contextlib.suppress(OSError):
-                    os.utime(root.path / GATES / self.claim.token / _KEEP)
+                    os.utime(root.path / OWNER_DIR / self.claim.token / _KEEP)
 
     def _write_lease(self, released: bool) -> None:
         try:
@@ -149,11 +156,12 @@ class Owner:
         except LostFolder as error:
             self._lost = error
 
-    def _let_go(self) -> None:
-        if isinstance(root := self.claim.root, LocalPath):
+    def _unlock(self) -> None:
+        root = self.claim.root
+        if isinstance(root, LocalPath):
             with contextlib.suppress(OSError):
-                _remove_gate(root.path / GATES / self.claim.token)
-                (root.path / GATES).rmdir()
+                _remove_token_folder(root.path / OWNER_DIR / self.claim.token)
+                (root.path / OWNER_DIR).rmdir()
         if self._lock is not None:
             self._lock.close()
 
@@ -172,11 +180,11 @@ def _may_be_live(lease: dict[str, Any]) -> bool:
     return not lease.get("released") and time.time() - lease.get("time", 0) < 20 * EXPIRY_SECONDS
 
 
-def _remove_gate(gate: Path) -> None:
-    for name in _names(gate):
-        (gate / name).unlink(missing_ok=True)
+def _remove_token_folder(folder: Path) -> None:
+    for name in _names(folder):
+        (folder / name).unlink(missing_ok=True)
     with contextlib.suppress(FileNotFoundError):
-        gate.rmdir()
+        folder.rmdir()
 
 
 def _names(folder: Path) -> list[str]:

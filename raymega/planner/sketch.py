@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from raymega.config.architecture import Architecture
 from raymega.config.check import check, unfilled
 from raymega.config.load import load_config
-from raymega.config.locate import existing_place
+from raymega.config.locate import existing_path
 from raymega.config.schema import Config, DenoisingTask, RunConfig
 from raymega.data.assemble import check_weights
 from raymega.data.sample import Datasets
@@ -134,7 +134,7 @@ def _spare_download(config: Config, assumptions: list[str]) -> Config:
     model, spec = config.model, config.model.init_from
     if spec is None or None in (model.num_layers, model.hidden_size, model.num_heads):
         return config
-    if existing_place(spec):
+    if existing_path(spec):
         return config
     assumptions.append(f"model.init_from={spec} is not on this machine, and is taken to have the config's shape.")
     if config.task.kind == "squad" and config.data.tokenizer is None and storage_path(config.data.paths[0]).stat():

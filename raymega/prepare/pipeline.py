@@ -13,23 +13,25 @@ import numpy as np
 
 from raymega.data.indexed import Shard
 from raymega.data.shard_writer import ShardWriter
+from raymega.data.shuffle import permute
 from raymega.data.staging import staged
 from raymega.data.tokenizer import Tokenizer, record_tokenizer
 from raymega.data.tokenizer.record import record_path
 from raymega.errors import ConfigError, DataError
 from raymega.hardware import available_cores
+from raymega.keys import derive
 from raymega.prepare.encode import Encoded, Encoder
+from raymega.prepare.inputs import RowStream, find_input_files
 from raymega.prepare.options import PrepareOptions
-from raymega.prepare.reorder import shuffle_shard
-from raymega.prepare.report import Progress, Report, SkippedRow, Skips
-from raymega.prepare.rows import Document, Source
-from raymega.prepare.sources import RowStream, find_sources
+from raymega.prepare.report import ProgressCallback, Report, SkippedRow, Skips
+from raymega.prepare.rows import Document, InputFile
 from raymega.prepare.vocabulary import obtain_tokenizer
 
 BATCH_CHARACTERS = 2**20
 MOST_THREADS = 8  # with more, the Python around the tokenizer would be the limit
 _ROW_OVERHEAD = 64  # charged for each row, so that a batch of tiny or skipped rows is bounded too
 _SAMPLE_TOKENS = 40
+_DOCUMENTS_AT_ONCE = 256  # while shuffling
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _SUSPICIOUS_UNKNOWN_SHARE = 0.02
 
@@ -39,7 +41,8 @@ OrderedMap = Callable[[Encoder, Iterable[list[str]]], Generator[Encoded, None, N
 
 def map_in_process(encoder: Encoder, batches: Iterable[list[str]]) -> Generator[Encoded, None, None]:
     """Tokenizers work outside the GIL, so with several batches under way, reading and writing leave no core idle."""
-    threads, pending = min(available_cores(), MOST_THREADS) + 1, deque[Future[Encoded]]()
+    threads = min(available_cores(), MOST_THREADS) + 1
+    pending: deque[Future[Encoded]] = deque()
     with ThreadPoolExecutor(threads, "raymega-encode") as pool:
         for batch in batches:
             pending.append(pool.submit(encoder, batch))
@@ -50,7 +53,7 @@ def map_in_process(encoder: Encoder, batches: Iterable[list[str]]) -> Generator[
 
 
 def prepare(
-    options: PrepareOptions, *, ordered_map: OrderedMap = map_in_process, progress: Progress = lambda *_: None
+    options: PrepareOptions, *, ordered_map: OrderedMap = map_in_process, progress: ProgressCallback = lambda *_: None
 ) -> Report:
     """Write `PREFIX.bin`, `PREFIX.idx` and `PREFIX.tokenizer/`, all or none.
 
@@ -58,15 +61,15 @@ def prepare(
     """
     started = time.monotonic()
     progress("Checking the input", 0, None)
-    sources, notes = find_sources(options)
-    _check_output(options.prefix, sources)
+    input_files, notes = find_input_files(options)
+    _check_output(options.prefix, input_files)
     try:
         with staged(options.prefix) as scratch:
-            tokenizer = obtain_tokenizer(options, sources, progress)
+            tokenizer = obtain_tokenizer(options, input_files, progress)
             encoder = Encoder(tokenizer, options.sentences, _eod(options, tokenizer))
-            skips, unknown = _encode(RowStream(sources), encoder, scratch, ordered_map, progress)
+            skips, unknown = _encode(RowStream(input_files), encoder, scratch, ordered_map, progress)
             if options.shuffle:
-                shuffle_shard(scratch, tokenizer.vocab_size, options.seed or 0, progress)
+                _shuffle_shard(scratch, tokenizer.vocab_size, options.seed or 0, progress)
             record_tokenizer(scratch, tokenizer)
     except OSError as error:
         if error.errno not in _DISK_FULL:
@@ -75,7 +78,7 @@ def prepare(
     shard = Shard(options.prefix)
     return Report(
         prefix=options.prefix,
-        files=len(sources),
+        files=len(input_files),
         documents=shard.num_documents,
         sequences=shard.num_sequences,
         tokens=shard.num_tokens,
@@ -86,14 +89,14 @@ def prepare(
         skipped_by_reason=dict(skips.reasons.most_common()),
         skipped_rows=tuple(skips.listed),
         samples=_samples(shard, tokenizer),
-        notes=(*notes, *_remarks(options, sources, encoder, unknown / shard.num_tokens)),
+        notes=(*notes, *_remarks(options, input_files, encoder, unknown / shard.num_tokens)),
         seconds=round(time.monotonic() - started, 2),
     )
 
 
-def _check_output(prefix: str, sources: list[Source]) -> None:
+def _check_output(prefix: str, input_files: list[InputFile]) -> None:
     """Refuse to replace anything that is not an earlier shard."""
-    inputs = {os.path.realpath(source.path) for source in sources}
+    inputs = {os.path.realpath(input_file.path) for input_file in input_files}
     for path in (f"{prefix}.bin", f"{prefix}.idx"):
         if os.path.isdir(path) or os.path.realpath(path) in inputs:
             raise ConfigError(f"--out would replace {path}, which is a folder or an input; choose another prefix")
@@ -106,25 +109,27 @@ def _eod(options: PrepareOptions, tokenizer: Tokenizer) -> int | None:
     eod = tokenizer.special("eod")
     if options.eod and eod is None:
         raise ConfigError(f"--eod needs an end-of-document token, and tokenizer {options.tokenizer} has none")
-    return eod if options.eod or (options.eod is None and not options.sentences) else None
+    wanted = not options.sentences if options.eod is None else options.eod
+    return eod if wanted else None
 
 
 @dataclass
-class _Origin:
+class _BatchOrigin:
     """Where a batch came from. It stays in this process while the texts are away."""
 
-    places: list[tuple[str, int]] = field(default_factory=list)  # the file and line of each text
+    locations: list[tuple[str, int]] = field(default_factory=list)  # the file and line of each text
     skipped: list[SkippedRow] = field(default_factory=list)
     bytes_read: int = 0
 
 
-def _batches(rows: RowStream, origins: deque[_Origin]) -> Iterator[list[str]]:
+def _batches(rows: RowStream, origins: deque[_BatchOrigin]) -> Iterator[list[str]]:
     texts: list[str] = []
-    origin, size = _Origin(), 0
+    origin = _BatchOrigin()
+    size = 0
     for path, row in rows:
         if isinstance(row, Document):
             texts.append(row.text)
-            origin.places.append((path, row.line))
+            origin.locations.append((path, row.line))
             size += len(row.text)
         else:
             origin.skipped.append(SkippedRow(path, row.line, row.reason))
@@ -133,18 +138,22 @@ def _batches(rows: RowStream, origins: deque[_Origin]) -> Iterator[list[str]]:
             origin.bytes_read = rows.bytes_read
             origins.append(origin)
             yield texts
-            texts, origin, size = [], _Origin(), 0
+            texts = []
+            origin = _BatchOrigin()
+            size = 0
     origin.bytes_read = rows.total_bytes
     origins.append(origin)
     yield texts
 
 
 def _encode(
-    rows: RowStream, encoder: Encoder, prefix: str, ordered_map: OrderedMap, progress: Progress
+    rows: RowStream, encoder: Encoder, prefix: str, ordered_map: OrderedMap, progress: ProgressCallback
 ) -> tuple[Skips, int]:
     """Write the shard. Return the skipped rows and the number of unknown tokens."""
-    origins: deque[_Origin] = deque()
-    skips, unknown, unknown_id = Skips(), 0, encoder.tokenizer.special("unk")
+    origins: deque[_BatchOrigin] = deque()
+    skips = Skips()
+    unknown = 0
+    unknown_id = encoder.tokenizer.special("unk")
     progress("Tokenizing", 0, rows.total_bytes)
     with (
         ShardWriter(prefix, encoder.tokenizer.vocab_size) as writer,
@@ -153,7 +162,7 @@ def _encode(
         for encoded in results:
             origin = origins.popleft()
             writer.add(encoded.tokens, encoded.sizes, encoded.counts[encoded.counts > 0])
-            empty = [SkippedRow(*origin.places[i], "no tokens") for i in np.flatnonzero(encoded.counts == 0)]
+            empty = [SkippedRow(*origin.locations[i], "no tokens") for i in np.flatnonzero(encoded.counts == 0)]
             for row in origin.skipped + empty:
                 skips.add(row)
             if unknown_id is not None:
@@ -165,6 +174,27 @@ def _encode(
     return skips, unknown
 
 
+def _shuffle_shard(prefix: str, vocab_size: int, seed: int, progress: ProgressCallback) -> None:
+    """Rewrite the shard at `prefix`, which nobody else has open, in constant memory and through a second copy."""
+    shard = Shard(prefix)
+    key = derive("prepare", "shuffle", seed)
+    shuffled = f"{prefix}-shuffled"
+    total = shard.num_documents
+    bounds = shard.document_index
+    with ShardWriter(shuffled, vocab_size) as writer:
+        for first in range(0, total, _DOCUMENTS_AT_ONCE):
+            progress("Shuffling", first, total)
+            chosen = [permute(index, total, key) for index in range(first, min(first + _DOCUMENTS_AT_ONCE, total))]
+            spans = [(int(bounds[document]), int(bounds[document + 1])) for document in chosen]
+            writer.add(
+                np.concatenate([shard.tokens[shard.start(start) : shard.start(end)] for start, end in spans]),
+                np.concatenate([shard.sizes[start:end] for start, end in spans]),
+                np.array([end - start for start, end in spans]),
+            )
+    for suffix in (".bin", ".idx"):
+        os.replace(shuffled + suffix, prefix + suffix)
+
+
 def _samples(shard: Shard, tokenizer: Tokenizer) -> tuple[str, ...]:
     samples = []
     for document in sorted({0, shard.num_documents // 2, shard.num_documents - 1}):
@@ -174,7 +204,9 @@ def _samples(shard: Shard, tokenizer: Tokenizer) -> tuple[str, ...]:
     return tuple(samples)
 
 
-def _remarks(options: PrepareOptions, sources: list[Source], encoder: Encoder, unknown_share: float) -> Iterator[str]:
+def _remarks(
+    options: PrepareOptions, input_files: list[InputFile], encoder: Encoder, unknown_share: float
+) -> Iterator[str]:
     size = encoder.tokenizer.vocab_size
     if options.vocab_size is not None and size < options.vocab_size:
         yield f"the text gave only {size:,} of the {options.vocab_size:,} vocabulary entries asked for"
@@ -182,7 +214,7 @@ def _remarks(options: PrepareOptions, sources: list[Source], encoder: Encoder, u
         yield f"{unknown_share:.1%} of the tokens are unknown; does the tokenizer suit this language and casing?"
     if encoder.eod is None and options.eod is None and not options.sentences:
         yield "the tokenizer has no end-of-document token, so none was appended; for BERT, use --sentences"
-    rules = [source.documents for source in sources if source.format == "text"]
+    rules = [input_file.documents for input_file in input_files if input_file.format == "text"]
     if options.documents is None:
         for rule, meaning in (("blank", "ends at a blank line"), ("line", "is one line")):
             if rule in rules:

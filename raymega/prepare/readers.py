@@ -6,17 +6,18 @@ from itertools import count
 from typing import IO
 
 from raymega.data.lines import MAX_CHARACTERS, TOO_LONG, Lines, is_unicode, match_key, missing_key
-from raymega.data.tables import Table
+from raymega.data.tables import CsvReader
 from raymega.errors import DataError
 from raymega.prepare.options import DocumentRule
-from raymega.prepare.rows import BAD_ENCODING, TEXT_KEY_REMEDY, Document, Row, Skip, Source, checked
+from raymega.prepare.rows import BAD_ENCODING, TEXT_KEY_REMEDY, Document, InputFile, Row, Skip, checked
 
 _PARQUET_BATCH_ROWS = 64
 
 
 def choose_document_rule(lines: Lines) -> DocumentRule:
     """Look for a blank line between two lines of text, no further than the longest document could reach."""
-    characters, after_blank = 0, False
+    characters = 0
+    after_blank = False
     for _, line in lines:
         if line is None or characters > MAX_CHARACTERS:
             break
@@ -29,24 +30,24 @@ def choose_document_rule(lines: Lines) -> DocumentRule:
     return "line"
 
 
-def read_plain_text(source: Source, lines: Lines) -> Iterator[Row]:
-    pending = _Lines()
+def read_plain_text(input_file: InputFile, lines: Lines) -> Iterator[Row]:
+    pending = _DocumentBuffer()
     for number, raw in lines:
         if raw is None or not is_unicode(raw):
             yield Skip(number, TOO_LONG if raw is None else BAD_ENCODING)
             continue
         line = raw.rstrip()
-        if source.documents == "line":
+        if input_file.documents == "line":
             if line:
                 yield Document(number, line)
-        elif not line and source.documents == "blank":
+        elif not line and input_file.documents == "blank":
             yield from pending.flush()
         elif skip := pending.add(number, line):
             yield skip
     yield from pending.flush()
 
 
-class _Lines:
+class _DocumentBuffer:
     """The lines of the document being read."""
 
     def __init__(self) -> None:
@@ -66,10 +67,11 @@ class _Lines:
     def flush(self) -> Iterator[Document]:
         if 0 < self._characters <= MAX_CHARACTERS:
             yield Document(self._first, "\n".join(self._lines).rstrip())
-        self._lines, self._characters = [], 0
+        self._lines = []
+        self._characters = 0
 
 
-def read_json_lines(source: Source, lines: Lines) -> Iterator[Row]:
+def read_json_lines(input_file: InputFile, lines: Lines) -> Iterator[Row]:
     decoder = json.JSONDecoder(strict=False)  # allows a raw tab in a string
     first = True
     for number, line in lines:
@@ -78,11 +80,11 @@ def read_json_lines(source: Source, lines: Lines) -> Iterator[Row]:
         elif line := line.strip():
             if first and (line == "{" or line.startswith(("[{", "[ {")) or line == "["):
                 raise DataError(
-                    f"{source.path} is one JSON value, not JSON Lines (an object on each line); "
+                    f"{input_file.path} is one JSON value, not JSON Lines (an object on each line); "
                     "convert an array with `jq -c '.[]'`, or indented objects with `jq -c .`"
                 )
             first = False
-            yield _json_row(decoder, number, line, source.text_key)
+            yield _json_row(decoder, number, line, input_file.text_key)
 
 
 def _json_row(decoder: json.JSONDecoder, number: int, line: str, key: str) -> Row:
@@ -95,27 +97,27 @@ def _json_row(decoder: json.JSONDecoder, number: int, line: str, key: str) -> Ro
     if not isinstance(record, dict):
         return Skip(number, "not a JSON object")
     names = [key] if key in record else match_key(key, record)
-    return (
-        checked(number, record[names[0]]) if names else Skip(number, missing_key(key, "key", record, TEXT_KEY_REMEDY))
-    )
+    if not names:
+        return Skip(number, missing_key(key, "key", record, TEXT_KEY_REMEDY))
+    return checked(number, record[names[0]])
 
 
-def read_table(source: Source, lines: Lines) -> Iterator[Row]:
-    table = Table([source.text_key], TEXT_KEY_REMEDY, forgiving=True)
-    for number, cells in table.rows(source.path, lines):
+def read_table(input_file: InputFile, lines: Lines) -> Iterator[Row]:
+    reader = CsvReader([input_file.text_key], TEXT_KEY_REMEDY, forgiving=True)
+    for number, cells in reader.rows(input_file.path, lines):
         yield Skip(number, cells) if isinstance(cells, str) else checked(number, cells[0])
 
 
-def read_parquet(source: Source, stream: IO[bytes]) -> Iterator[Row]:
+def read_parquet(input_file: InputFile, stream: IO[bytes]) -> Iterator[Row]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     try:
         file = pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
-        names = match_key(source.text_key, file.schema_arrow.names)
+        names = match_key(input_file.text_key, file.schema_arrow.names)
         if not names:
-            problem = missing_key(source.text_key, "column", file.schema_arrow.names, TEXT_KEY_REMEDY)
-            raise DataError(f"{source.path} has {problem}")
+            problem = missing_key(input_file.text_key, "column", file.schema_arrow.names, TEXT_KEY_REMEDY)
+            raise DataError(f"{input_file.path} has {problem}")
         numbers = count(1)
         for batch in file.iter_batches(_PARQUET_BATCH_ROWS, columns=names[:1], use_threads=False):
             for value in batch.column(0).to_pylist():
@@ -123,4 +125,4 @@ def read_parquet(source: Source, stream: IO[bytes]) -> Iterator[Row]:
                 text = value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
                 yield checked(next(numbers), text)
     except pa.ArrowException as error:
-        raise DataError(f"{source.path} is truncated, damaged or not Parquet: {error}") from None
+        raise DataError(f"{input_file.path} is truncated, damaged or not Parquet: {error}") from None

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 MAX_LISTED_SKIPS = 1000
 _MAX_REASONS = 20
 
-Progress = Callable[[str, int, int | None], None]  # the stage, work done, and all its work if that is known
+ProgressCallback = Callable[[str, int, int | None], None]  # the stage, work done, and all its work if that is known
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,8 @@ class Skips:
 
     def add(self, row: SkippedRow) -> None:
         self.count += 1
-        self.reasons[row.reason if row.reason in self.reasons or len(self.reasons) < _MAX_REASONS else "other"] += 1
+        has_room = row.reason in self.reasons or len(self.reasons) < _MAX_REASONS
+        self.reasons[row.reason if has_room else "other"] += 1
         if len(self.listed) < MAX_LISTED_SKIPS:
             self.listed.append(row)
 

@@ -12,7 +12,7 @@ BAD_ENCODING = "not valid Unicode; if the file is not UTF-8, set --encoding (cp1
 
 
 @dataclass(frozen=True)
-class Source:
+class InputFile:
     """An input file, and how to read it."""
 
     path: str

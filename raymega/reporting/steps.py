@@ -4,7 +4,7 @@ from typing import Any
 
 from raymega.config.batches import batch_size, samples_within
 from raymega.config.load import load_config
-from raymega.config.recipe import PLACES, TASK_FIELDS, changes
+from raymega.config.recipe import PATH_KEYS, TASK_FIELDS, changes
 from raymega.config.schema import Config
 from raymega.errors import CheckpointError, ConfigError, DataError
 from raymega.job.job import Job, plan_job
@@ -24,7 +24,7 @@ def step_of_config(config: Config, step: int, task: Task | None) -> dict[str, An
 
 def step_of_run(run_dir: StoragePath, step: int, overrides: dict[str, Any], task: Task | None) -> dict[str, Any]:
     """The record has each step's count of samples and each start's blend, so a changed batch or blend is followed."""
-    if others := sorted(overrides.keys() - set(PLACES)):
+    if others := sorted(overrides.keys() - set(PATH_KEYS)):
         raise ConfigError(f"{others[0]} is fixed by the run; only where its data lies can be given, as data.paths=...")
     history = History.read(run_dir)
     start, trunk = history.start_of(step), history.config.run.branch_from

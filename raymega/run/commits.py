@@ -6,7 +6,7 @@ from collections import defaultdict
 from raymega.checkpoint.manifest import Manifest, StoredTensor
 from raymega.checkpoint.store import Store
 from raymega.config.decode import encode
-from raymega.data.unchanged import check_unchanged
+from raymega.data.signature import check_unchanged
 from raymega.errors import DataError
 from raymega.job.job import Job, Replay
 from raymega.job.messages import ShardWritten

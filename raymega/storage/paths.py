@@ -19,7 +19,7 @@ SCHEMES = ("s3", "gs")
 
 
 @dataclass(frozen=True)
-class Entry:
+class DirEntry:
     name: str
     size: int | None  # None for a folder
 
@@ -46,10 +46,10 @@ class StoragePath(ABC):
     def __truediv__(self, name: str) -> "StoragePath": ...
 
     @abstractmethod
-    def stat(self) -> Entry | None: ...
+    def stat(self) -> DirEntry | None: ...
 
     @abstractmethod
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[DirEntry]:
         """Return what the folder holds, or nothing if it is missing."""
 
     @abstractmethod
@@ -76,7 +76,7 @@ class StoragePath(ABC):
 
 
 def storage_path(location: str | os.PathLike[str]) -> StoragePath:
-    """Return the place that a path or an s3:// or gs:// address names. A relative path is made absolute."""
+    """Parse a local path, or an s3:// or gs:// address. A relative path is made absolute."""
     text = os.fspath(location)
     scheme, separator, _ = text.partition("://")
     if not separator or scheme == "file":
@@ -115,14 +115,14 @@ class LocalPath(StoragePath):
     def __truediv__(self, name: str) -> "LocalPath":
         return replace(self, path=self.path / name)
 
-    def stat(self) -> Entry | None:
+    def stat(self) -> DirEntry | None:
         try:
             info = self.path.stat()
         except (FileNotFoundError, NotADirectoryError):
             return None
-        return Entry(self.name, None if self.path.is_dir() else info.st_size)
+        return DirEntry(self.name, None if self.path.is_dir() else info.st_size)
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[DirEntry]:
         names = sorted(os.listdir(self.path)) if self.path.is_dir() else []
         return [entry for name in names if (entry := (self / name).stat())]
 
@@ -206,21 +206,22 @@ class ObjectPath(StoragePath):
 
     @property
     def region(self) -> str | None:
-        """Of an S3 bucket."""
+        """The region of an S3 bucket."""
         return self._system.region or None
 
-    def stat(self) -> Entry | None:
+    def stat(self) -> DirEntry | None:
         info = with_retries(lambda: self._system.get_file_info(self._path), self)
         return None if info.type.name == "NotFound" else _entry(info)
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[DirEntry]:
         from pyarrow.fs import FileSelector
 
         # pyarrow's listing of one level of GCS leaves out the folders that have no marker object.
-        selector, found = FileSelector(self._path, allow_not_found=True, recursive=self.scheme == "gs"), {}
+        selector = FileSelector(self._path, allow_not_found=True, recursive=self.scheme == "gs")
+        found = {}
         for info in with_retries(lambda: self._system.get_file_info(selector), self):
             name, below, _ = info.path.removeprefix(f"{self._path}/").partition("/")
-            found[name] = Entry(name, None) if below else _entry(info)
+            found[name] = DirEntry(name, None) if below else _entry(info)
         return [found[name] for name in sorted(found)]
 
     def read(self) -> bytes:
@@ -234,8 +235,9 @@ class ObjectPath(StoragePath):
         """Return None if there is no such object. The time alone would not do: S3 counts whole seconds."""
         try:
             with self._open() as file:
-                about = file.metadata()
-                return Revision(file.size(), repr([about.get(key) for key in ("ETag", "Last-Modified", "generation")]))
+                metadata = file.metadata()
+                tag = repr([metadata.get(key) for key in ("ETag", "Last-Modified", "generation")])
+                return Revision(file.size(), tag)
         except FileNotFoundError:
             return None
 
@@ -281,13 +283,18 @@ class ObjectPath(StoragePath):
 
 
 class _ObjectReader(io.RawIOBase):
-    """Each read is a request of its own, so it can be repeated. A seek is none: GCS would refuse one to the end."""
+    """Each read is its own request, so it can be retried. A seek makes no request: GCS refuses a seek to the end."""
 
     def __init__(self, file: Any, source: ObjectPath) -> None:
-        self._file, self._source, self._size, self._position = file, source, file.size(), 0
+        self._file = file
+        self._source = source
+        self._size = file.size()
+        self._position = 0
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        if (position := (0, self._position, self._size)[whence] + offset) < 0:
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
+        position = origins[whence] + offset
+        if position < 0:
             raise OSError(f"a seek before the start of {self._source}")
         self._position = position
         return position
@@ -295,7 +302,9 @@ class _ObjectReader(io.RawIOBase):
     def read(self, size: int = -1) -> bytes:
         left = self._size - self._position
         size = left if size < 0 else min(size, left)
-        data = with_retries(lambda: self._file.read_at(size, self._position), self._source) if size > 0 else b""
+        if size <= 0:
+            return b""
+        data = with_retries(lambda: self._file.read_at(size, self._position), self._source)
         self._position += len(data)
         return data
 
@@ -309,8 +318,13 @@ class _ObjectReader(io.RawIOBase):
         super().close()
 
 
-def _entry(info: Any) -> Entry:
-    return Entry(info.base_name, info.size if info.is_file else None)
+def _entry(info: Any) -> DirEntry:
+    return DirEntry(info.base_name, info.size if info.is_file else None)
+
+
+def _with_option(address: str, option: str) -> str:
+    separator = "&" if "?" in address else "?"
+    return f"{address}{separator}{option}"
 
 
 def _file_system(address: str) -> Any:
@@ -325,9 +339,9 @@ def _connect(address: str, _pid: int) -> Any:
     endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
     if address.startswith("s3:") and endpoint and "endpoint_override=" not in address:
         # Told of no endpoint, pyarrow asks Amazon for the bucket's region, even for a store that is elsewhere.
-        address += f"{'&' if '?' in address else '?'}endpoint_override={endpoint}"
+        address = _with_option(address, f"endpoint_override={endpoint}")
     if address.startswith("gs:") and "retry_limit_seconds=" not in address:
-        address += f"{'&' if '?' in address else '?'}retry_limit_seconds=5"  # its own default is 15 minutes a request
+        address = _with_option(address, "retry_limit_seconds=5")  # its own default is 15 minutes a request
     try:
         return FileSystem.from_uri(address)[0]
     except ArrowInvalid as error:

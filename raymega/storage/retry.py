@@ -27,7 +27,7 @@ _nested = ContextVar("nested", default=False)
 
 
 class Outage(OSError):
-    """A store's failure that may pass."""
+    """A transient failure of an object store."""
 
 
 def with_retries(action: Callable[[], T], what: object, at_most: float = math.inf) -> T:
@@ -57,17 +57,22 @@ def _is_full(error: OSError) -> bool:
     return error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
-def _repeat(action: Callable[[], T], may_pass: Callable[[OSError], bool], problem: str, seconds: float) -> T:
-    began, failures = time.monotonic(), 0
+def _repeat(action: Callable[[], T], is_transient: Callable[[OSError], bool], problem: str, seconds: float) -> T:
+    began = time.monotonic()
+    failures = 0
     while True:
         try:
             return action()
         except OSError as error:
-            if not may_pass(error):
+            if not is_transient(error):
                 raise
-            if (waited := time.monotonic() - began) >= seconds:
-                advice = f"; {'make room' if _is_full(error) else 'check the address'}, or raise {_VARIABLE}"
-                raise StorageDown(f"{problem} for {waited:.0f} s ({error}){advice if seconds else ''}") from None
+            waited = time.monotonic() - began
+            if waited >= seconds:
+                message = f"{problem} for {waited:.0f} s ({error})"
+                if seconds:
+                    remedy = "make room" if _is_full(error) else "check the address"
+                    message += f"; {remedy}, or raise {_VARIABLE}"
+                raise StorageDown(message) from None
             if not failures:
                 logging.getLogger("raymega").warning(printable(f"{problem}; trying for {seconds:g} s. {error}"))
         time.sleep(min(5.0, 0.1 * 2 ** min(failures, 6)))

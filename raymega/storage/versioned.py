@@ -18,7 +18,8 @@ def read_versioned(file: StoragePath, version: int, build: Callable[[dict[str, A
     """Return what `build` makes of the other keys. `remedy` is for a file that is damaged."""
     try:
         data = json.loads(file.read())
-        if (found := data.pop("version")) <= version:
+        found = data.pop("version")
+        if found <= version:
             return build(data)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise CheckpointError(f"{file} is damaged, or is not raymega's; {remedy}") from None

@@ -33,13 +33,18 @@ def _settings(task: object) -> dict[str, Any]:
     names = {name for cls in classes for name, value in vars(cls).items() if isinstance(value, (*_SCALARS, tuple))}
     arguments: set[str] = set()
     for cls in classes:
-        if inspect.isfunction(constructor := vars(cls).get("__init__")):
+        constructor = vars(cls).get("__init__")
+        if inspect.isfunction(constructor):
             arguments.update(list(inspect.signature(constructor).parameters)[1:])
     names |= arguments
     if is_dataclass(task):
         names -= {field.name for field in fields(task) if not (field.init and field.compare)}
-    owners = {name: task if name in arguments else type(task) for name in sorted(names) if not name.startswith("_")}
-    return {name: getattr(owner, name) for name, owner in owners.items() if hasattr(owner, name)}
+    settings = {}
+    for name in sorted(names):
+        owner = task if name in arguments else type(task)
+        if not name.startswith("_") and hasattr(owner, name):
+            settings[name] = getattr(owner, name)
+    return settings
 
 
 def _plain(value: Any, depth: int) -> Any:
@@ -62,7 +67,9 @@ def _plain(value: Any, depth: int) -> Any:
     if depth and isinstance(value, list | tuple | Set):
         items = [_plain(item, depth - 1) for item in value]
         return sorted(items, key=str) if isinstance(value, Set) else items
-    return f"<{(value if inspect.isroutine(value) or inspect.isclass(value) else type(value)).__name__}>"
+    if inspect.isroutine(value) or inspect.isclass(value):
+        return f"<{value.__name__}>"
+    return f"<{type(value).__name__}>"
 
 
 def _digest(data: bytes) -> str:

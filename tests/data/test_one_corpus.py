@@ -134,7 +134,7 @@ def test_a_run_stops_at_an_overwritten_shard_and_continues_once_it_is_restored(c
 
 
 def test_a_rank_notices_a_change_that_the_driver_cannot_see(own, monkeypatch):
-    monkeypatch.setattr(indexed, "_WATCH_SECONDS", 0, raising=False)
+    monkeypatch.setattr(indexed, "_CHECK_SECONDS", 0, raising=False)
     train = pickle.loads(pickle.dumps(tiny_job(own).data.train))
     overwrite(own / "sentences.bin")
     with pytest.raises(DataError, match=r"sentences\.bin changed"):
@@ -213,15 +213,15 @@ def test_a_small_edit_that_is_prepared_again_is_another_corpus(large):
 
 
 def test_a_large_shard_is_read_whole_only_when_its_time_is_new_and_then_once_on_a_node(large, monkeypatch):
-    from raymega.data import seal
+    from raymega.data import signature
 
-    read, real = [], seal.read_sha256
-    monkeypatch.setattr(seal, "read_sha256", lambda path: read.append(path) or real(path))
+    read, real = [], signature.read_sha256
+    monkeypatch.setattr(signature, "read_sha256", lambda path: read.append(path) or real(path))
     load(job(GptTask(), large))
     assert not read
     os.utime(f"{large}.bin", (1, 1))
     for _ in range(2):
-        seal._sha256.cache_clear()  # as in another process
+        signature._sha256.cache_clear()  # as in another process
         pickle.loads(pickle.dumps(load(job(GptTask(), large)).train))
     assert read == [f"{large}.bin"]
 

@@ -20,7 +20,7 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from raymega.checkpoint.manifest import Stored, StoredTensor, verify
+from raymega.checkpoint.manifest import StoredBox, StoredTensor, verify
 from raymega.checkpoint.store import Store
 from raymega.errors import DamagedCheckpoint, LostFolder, RaymegaError
 from raymega.job.messages import Ended, Loaded, Metrics, ShardWritten
@@ -134,7 +134,9 @@ class Driver:
                     out.write(data)
             except (OSError, LostFolder) as failure:
                 error = str(failure)
-            tensors = {"w": StoredTensor([NUM_RANKS], "F64", [Stored([rank], [1], file.name, 0, 8, zlib.crc32(data))])}
+            tensors = {
+                "w": StoredTensor([NUM_RANKS], "F64", [StoredBox([rank], [1], file.name, 0, 8, zlib.crc32(data))])
+            }
             parts.append(ShardWritten(progress, rank, NUM_RANKS, file.name, 8, tensors, 0, 0, error))
         for part in parts:
             self.run.handle(part)

@@ -17,9 +17,9 @@ from raymega.data.tokenizer import recorded_tokenizer
 from raymega.errors import UserError
 from raymega.launch.ray import prepare as on_ray
 from raymega.prepare import pipeline
+from raymega.prepare.inputs import RowStream, find_input_files
 from raymega.prepare.options import PrepareOptions
 from raymega.prepare.pipeline import map_in_process, prepare
-from raymega.prepare.sources import RowStream, find_sources
 from raymega.prepare.vocabulary import sample_text
 
 TEXTS = [topics[name] for name in sorted(topics)[:20]]
@@ -116,7 +116,7 @@ def test_a_folder_that_raymega_did_not_write_is_never_replaced(options):
 
 def test_the_tokenizer_sample_is_bounded_and_spread(options):
     options = with_vocabulary(options, [], "\n".join(map(str, range(10_000))))
-    sample = list(map(int, sample_text(RowStream(find_sources(options)[0]), 4000, lambda *_: None)))
+    sample = list(map(int, sample_text(RowStream(find_input_files(options)[0]), 4000, lambda *_: None)))
     assert 50 < len(sample) < 200 and min(sample) < 1000 and max(sample) > 9000
 
 

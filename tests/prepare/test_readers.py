@@ -7,10 +7,10 @@ import pytest
 
 from raymega.data.lines import MAX_CHARACTERS
 from raymega.errors import UserError
+from raymega.prepare.inputs import RowStream, find_input_files
 from raymega.prepare.options import PrepareOptions
 from raymega.prepare.rows import Document
 from raymega.prepare.sentences import split_sentences
-from raymega.prepare.sources import RowStream, find_sources
 
 TEXTS = ['Un café, "noir"; merci.', "Two\nlines\u2028here", "日本"]
 JSONL = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
@@ -28,7 +28,7 @@ def read(tmp_path):
     def read(name, content=None, **options):
         if content is not None:
             (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        sources, _ = find_sources(PrepareOptions(inputs=(str(tmp_path / name),), out="x", tokenizer="x", **options))
+        sources, _ = find_input_files(PrepareOptions(inputs=(str(tmp_path / name),), out="x", tokenizer="x", **options))
         return [row.text if isinstance(row, Document) else tuple(row) for _, row in RowStream(sources)]
 
     return read

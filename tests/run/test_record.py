@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import pytest
 
 import raymega
-from raymega.checkpoint.manifest import Stored, StoredTensor, find_gap, read_manifest
+from raymega.checkpoint.manifest import StoredBox, StoredTensor, find_gap, read_manifest
 from raymega.errors import CheckpointError, DamagedCheckpoint, StorageDown
 from raymega.job.messages import Ended, File, Metrics
 from raymega.launch.opening import open_run
@@ -182,7 +182,7 @@ def test_boxes_that_cover_half_a_tensor_are_refused_at_commit_and_at_load(corpus
     ],
 )
 def test_boxes_must_cover_a_tensor_exactly_once(boxes, whole):
-    stored = [Stored(list(box[:2]), list(box[2:]), "file", 0, 0, 0) for box in boxes]
+    stored = [StoredBox(list(box[:2]), list(box[2:]), "file", 0, 0, 0) for box in boxes]
     assert (find_gap({"w": StoredTensor([4, 4], "F32", stored)}) is None) == whole
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from raymega.keys import Draws, derive
+from raymega.tasks.bert.data import fit_pair
 from raymega.tasks.bert.masking import Masker
-from raymega.tasks.bert.segments import fit_pair
 
 MASKER = Masker(mask_prob=0.15, max_predictions=76, max_ngram=3, mask_id=4, vocab_size=1000)
 

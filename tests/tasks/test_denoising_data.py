@@ -110,9 +110,9 @@ def test_statistics_are_nemos(tmp_path, length):
     source = load(job(ul2(whole_word=False), path, seq_len=512)).train.sources[0]
     names = ["R", "S", "X long spans, 15%", "X short spans, 50%", "X long spans, 50%"]
     for name, denoiser in zip(names, mixture(ul2(whole_word=False)), strict=True):
-        noise, found = replace(source.noise, denoisers=(denoiser,)), defaultdict(list)
+        corrupter, found = replace(source.corrupter, denoisers=(denoiser,)), defaultdict(list)
         for number in range(400):
-            sample = noise.apply(np.arange(11, 11 + length), Draws().start(derive(name, number)))
+            sample = corrupter.apply(np.arange(11, 11 + length), Draws().start(derive(name, number)))
             labels = sample.fields["labels"]
             found["mean_target_tokens"].append(np.sum((labels > 10) & (labels < SIZE)))
             found["mean_spans"].append(np.sum(labels >= SIZE))

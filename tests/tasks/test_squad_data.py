@@ -12,7 +12,7 @@ from raymega.data.sample import Scorable
 from raymega.data.tokenizer import train_tokenizer
 from raymega.errors import UserError
 from raymega.job.job import plan_job
-from raymega.prepare.demo_questions import write_demo_questions
+from raymega.prepare.demo import write_demo_questions
 from raymega.storage.paths import storage_path
 from raymega.tasks.squad import reader
 from raymega.tasks.squad.metrics import grade, normalise
@@ -42,7 +42,11 @@ def test_windows_match_the_reference(tmp_path):
     settings = {"data__tokenizer": str(shared_path("golden/squad/vocab.txt")), "data__seq_len": 32}
     data = load(tmp_path, shared_path("golden/squad/tiny-v1.1.json"), task__max_question_len=8, **settings)
     windows, expected = data.valid.windows, golden("squad/expected.json")["features"]
-    best = [(windows.lead(q) + marks.nonzero()[0]).tolist() for q in range(3) for marks in windows.best_placed(q)]
+    best = [
+        (windows.context_start(q) + marks.nonzero()[0]).tolist()
+        for q in range(3)
+        for marks in windows.max_context_masks(q)
+    ]
     assert best == [feature["max_context_positions"] for feature in expected]
     assert data.train.size == len(expected)
     for index, feature in enumerate(expected):
@@ -153,7 +157,7 @@ def test_answers_come_back_in_the_original_characters(tmp_path, kind):
 def test_decoding_obeys_its_limits(tmp_path):
     file = write_squad(tmp_path / "q.json", {LONG: [question("q", LONG, "ba")], "": [question("empty", "", "x", 0)]})
     valid = load(tmp_path, file, task__max_answer_len=2, task__n_best=3).valid
-    logits, lead = [0 * rows for rows in oracle(valid)], valid.windows.lead(0)
+    logits, lead = [0 * rows for rows in oracle(valid)], valid.windows.context_start(0)
     logits[0][1] = 50  # in the question
     logits[1][lead] = 30, 0  # a start that the first window surrounds better
     logits[0][lead + 3, 0] = 9

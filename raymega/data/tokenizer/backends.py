@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from raymega.data.tokenizer.base import SPACE_MARK, Tokenizer, joins_word, marked_piece_joins_word
 
@@ -28,7 +29,8 @@ class FastTokenizer(Tokenizer):
         super().__init__(tokens, {**declared, "unk": unknown} if unknown else declared, reserved)
         backend.add_special_tokens([tokens[index] for index in sorted(self.special_ids - set(reserved))])
         backend.encode_special_tokens = True
-        self._backend, self._declared = backend, dict(declared)
+        self._backend = backend
+        self._declared = dict(declared)
         self._piece_prefix: str | None = getattr(backend.model, "continuing_subword_prefix", None)
         self._marks_spaces = sum(token.startswith(SPACE_MARK) for token in tokens) > len(tokens) // 100
         # A Unigram model finds special tokens in text like any other entry, so those are spelled out afterwards.
@@ -41,17 +43,21 @@ class FastTokenizer(Tokenizer):
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         batch = [encoding.ids for encoding in self._backend.encode_batch_fast(list(texts), add_special_tokens=False)]
-        return (
-            [ids if self._findable.isdisjoint(ids) else self._spell_out(ids) for ids in batch]
-            if self._findable
-            else batch
-        )
+        if not self._findable:
+            return batch
+        return [ids if self._findable.isdisjoint(ids) else self._spell_out(ids) for ids in batch]
 
     def _spell_out(self, ids: list[int]) -> list[int]:
-        def spelling(token: str) -> list[int]:
-            return [piece.id for part in (token[:1], token[1:]) for piece in self._backend.model.tokenize(part)]
-
-        return [new for index in ids for new in (spelling(self.token(index)) if index in self._findable else [index])]
+        """Replace each special token by the ids of its spelling, which is cut in two so that it is not found again."""
+        spelled = []
+        for index in ids:
+            if index in self._findable:
+                token = self.token(index)
+                for part in (token[:1], token[1:]):
+                    spelled += [piece.id for piece in self._backend.model.tokenize(part)]
+            else:
+                spelled.append(index)
+        return spelled
 
     def encode_with_offsets(self, texts: Sequence[str]) -> list[tuple[list[int], list[tuple[int, int]]]]:
         encodings = self._backend.encode_batch(list(texts), add_special_tokens=False)
@@ -87,7 +93,8 @@ class SentencePieceTokenizer(Tokenizer):
     def __init__(self, model: bytes, declared: Mapping[str, str]) -> None:
         import sentencepiece
 
-        self._model, self._declared = model, dict(declared)
+        self._model = model
+        self._declared = dict(declared)
         self._backend = backend = sentencepiece.SentencePieceProcessor(model_proto=model)
         tokens = [backend.id_to_piece(index) for index in range(backend.get_piece_size())]
         roles = {"pad": backend.pad_id(), "unk": backend.unk_id(), "bos": backend.bos_id(), "eos": backend.eos_id()}
@@ -130,3 +137,26 @@ def _control_piece(token: str) -> bytes:
     piece = b"\x0a" + bytes([len(text)]) + text + b"\x18\x03"  # field 1: the text; field 3: the type
     assert len(piece) < 128  # so that each length takes one byte
     return b"\x0a" + bytes([len(piece)]) + piece
+
+
+def wordpiece(
+    vocabulary: dict[str, int], *, lowercase: bool, strip_accents: bool | None, unknown: str = "[UNK]"
+) -> tokenizers.Tokenizer:
+    """BERT's pipeline. With `strip_accents=None`, accents go when the case does."""
+    backend = tokenizers.Tokenizer(models.WordPiece(vocabulary, unk_token=unknown))
+    backend.normalizer = normalizers.BertNormalizer(lowercase=lowercase, strip_accents=strip_accents)
+    backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    backend.decoder = decoders.WordPiece()
+    if "[CLS]" in vocabulary and "[SEP]" in vocabulary:  # for those who use the saved tokenizer elsewhere
+        backend.post_processor = processors.BertProcessing(
+            ("[SEP]", vocabulary["[SEP]"]), ("[CLS]", vocabulary["[CLS]"])
+        )
+    return backend
+
+
+def byte_level_bpe(vocabulary: dict[str, int], merges: list[tuple[str, str]]) -> tokenizers.Tokenizer:
+    """GPT-2's pipeline."""
+    backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    return backend

@@ -12,8 +12,7 @@ from typing import Any
 import tokenizers
 
 from raymega.data.cache import Snapshot
-from raymega.data.tokenizer import build
-from raymega.data.tokenizer.backends import FastTokenizer, SentencePieceTokenizer
+from raymega.data.tokenizer.backends import FastTokenizer, SentencePieceTokenizer, byte_level_bpe, wordpiece
 from raymega.data.tokenizer.base import USUAL_NAMES, Tokenizer
 from raymega.errors import DataError
 from raymega.storage.paths import object_path
@@ -42,18 +41,21 @@ def load_tokenizer(
 
     `merges` belongs to a GPT-2 vocabulary and `lowercase` to a WordPiece one; with anything else they are refused.
     """
-    with _on_disk(spec) as local, _on_disk(merges) if merges is not None else contextlib.nullcontext() as local_merges:
+    merges_on_disk = contextlib.nullcontext() if merges is None else _on_disk(merges)
+    with _on_disk(spec) as local, merges_on_disk as local_merges:
         return _load(local, local_merges, lowercase)
 
 
 @contextlib.contextmanager
 def _on_disk(spec: str | os.PathLike[str]) -> Iterator[str | os.PathLike[str]]:
     """Cache a file or folder that is in object storage, with whatever is read beside it."""
-    if not (remote := object_path(spec)):
+    remote = object_path(spec)
+    if not remote:
         yield spec
         return
     is_file = bool(remote.key and Snapshot.take(remote.parent, [remote.name]).files)
-    folder, models = (remote.parent, (remote.name,)) if is_file else (remote, MODEL_FILES)
+    folder = remote.parent if is_file else remote
+    models = (remote.name,) if is_file else MODEL_FILES
     snapshot = Snapshot.take(folder, [*models, *_CONFIG_FILES, *_merges_names(Path(models[0]))])
     if not snapshot.files:
         raise DataError(f"tokenizer {spec} does not exist")
@@ -63,9 +65,12 @@ def _on_disk(spec: str | os.PathLike[str]) -> Iterator[str | os.PathLike[str]]:
 
 def _load(spec: str | os.PathLike[str], merges: str | os.PathLike[str] | None, lowercase: bool | None) -> Tokenizer:
     path = _locate(os.fspath(spec))
-    config = _read_config(path) if path.is_dir() else _read_config(path.parent) if path.name in MODEL_FILES else {}
+    config: dict[str, Any] = {}
     if path.is_dir():
+        config = _read_config(path)
         path = _model_file(path, spec)
+    elif path.name in MODEL_FILES:
+        config = _read_config(path.parent)
     declared = _declared_roles(config)
     content = _read_json(path) if path.suffix.lower() == ".json" else None
     is_bpe = content is not None and not isinstance(content.get("model"), dict)
@@ -179,7 +184,7 @@ def _wordpiece(path: Path, config: Mapping[str, Any], lowercase: bool | None) ->
         cased = any(re.search("[A-Z]", token) for token in tokens if token[0] not in "[<")
         lowercase = bool(config.get("do_lower_case", not cased))
     vocabulary = {token: index for index, token in enumerate(tokens)}
-    return build.wordpiece(vocabulary, lowercase=lowercase, strip_accents=config.get("strip_accents"), unknown=unknown)
+    return wordpiece(vocabulary, lowercase=lowercase, strip_accents=config.get("strip_accents"), unknown=unknown)
 
 
 def _bpe(path: Path, vocabulary: dict[str, Any], merges: str | os.PathLike[str] | None) -> tokenizers.Tokenizer:
@@ -196,7 +201,7 @@ def _bpe(path: Path, vocabulary: dict[str, Any], merges: str | os.PathLike[str] 
                 "third; do the two files belong together?"
             )
         pairs.append((parts[0], parts[1]))
-    return build.byte_level_bpe(vocabulary, pairs)
+    return byte_level_bpe(vocabulary, pairs)
 
 
 def _merges_names(vocabulary: Path) -> tuple[str, ...]:

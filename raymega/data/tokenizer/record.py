@@ -6,7 +6,7 @@ from typing import Any
 
 from raymega.data.cache import Snapshot
 from raymega.data.indexed import Shard
-from raymega.data.seal import Seal, read_sha256
+from raymega.data.signature import FileSignature, read_sha256
 from raymega.data.tokenizer.base import Tokenizer
 from raymega.data.tokenizer.load import load_tokenizer
 from raymega.errors import DataError
@@ -21,7 +21,7 @@ class ShardRecord:
     folder: str
     shard: str  # its fingerprint
     tokenizer: str  # its fingerprint
-    files: dict[str, Seal]  # by suffix; the first release wrote none
+    files: dict[str, FileSignature]  # by suffix; the first release wrote none
 
     def load_tokenizer(self) -> Tokenizer:
         tokenizer = load_tokenizer(self.folder)
@@ -37,10 +37,12 @@ def record_path(prefix: str) -> Path:
 
 def record_tokenizer(prefix: str, tokenizer: Tokenizer) -> None:
     """Store the tokenizer that made the finished shard at `prefix`."""
-    path, shard = record_path(prefix), Shard(prefix)
+    path = record_path(prefix)
+    shard = Shard(prefix)
     tokenizer.save(path.parent)
     files = {
-        suffix: asdict(replace(watch.seal, sha256=read_sha256(watch.path))) for suffix, watch in shard.watches.items()
+        suffix: asdict(replace(monitor.signature, sha256=read_sha256(monitor.path)))
+        for suffix, monitor in shard.monitors.items()
     }
     write_versioned(
         LocalPath(path), VERSION, {"shard": shard.fingerprint(), "tokenizer": tokenizer.fingerprint, "files": files}
@@ -56,17 +58,18 @@ def recorded_tokenizer(prefix: str) -> Tokenizer | None:
 def checked_record(shard: Shard, thorough: bool = True) -> ShardRecord | None:
     """Return the shard's record, if it has one, having compared the two. The shard takes on its whole digests.
 
-    Unless `thorough`, the fingerprint of a shard whose files fit their seals is not computed again.
+    Unless `thorough`, the fingerprint of a shard whose files fit their signatures is not computed again.
     """
-    if (record := _find_record(shard.prefix)) is None:
+    record = _find_record(shard.prefix)
+    if record is None:
         return None
-    for suffix, seal in record.files.items():
-        watch = shard.watches[suffix]
-        if not watch.fits(seal):
+    for suffix, signature in record.files.items():
+        monitor = shard.monitors[suffix]
+        if not monitor.fits(signature):
             raise DataError(
-                f"{watch.name} was replaced or damaged after it was prepared; restore it, {_remedy(record.folder)}"
+                f"{monitor.name} was replaced or damaged after it was prepared; restore it, {_remedy(record.folder)}"
             )
-        watch.digest_whole(seal.sha256)
+        monitor.digest_whole(signature.sha256)
     if (thorough or not record.files) and record.shard != shard.fingerprint():
         raise DataError(
             f"{shard.prefix}.bin or .idx was replaced after its tokenizer was recorded; {_remedy(record.folder)}"
@@ -75,7 +78,8 @@ def checked_record(shard: Shard, thorough: bool = True) -> ShardRecord | None:
 
 
 def _find_record(prefix: str) -> ShardRecord | None:
-    if not (remote := object_path(prefix)):
+    remote = object_path(prefix)
+    if not remote:
         path = record_path(prefix)
         return _read_record(path, str(path.parent)) if path.is_file() else None
     record = record_path(remote.name)
@@ -88,7 +92,9 @@ def _find_record(prefix: str) -> ShardRecord | None:
 
 def _read_record(path: Path, folder: str) -> ShardRecord:
     def build(data: dict[str, Any]) -> ShardRecord:
-        files = {suffix: Seal(**data["files"][suffix]) for suffix in (".bin", ".idx")} if "files" in data else {}
+        files = {}
+        if "files" in data:
+            files = {suffix: FileSignature(**data["files"][suffix]) for suffix in (".bin", ".idx")}
         return ShardRecord(folder, data["shard"], data["tokenizer"], files)
 
     return read_versioned(LocalPath(path), VERSION, build, _remedy(folder))

@@ -11,8 +11,7 @@ import numpy as np
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
-from raymega.data.tokenizer import build
-from raymega.data.tokenizer.backends import FastTokenizer
+from raymega.data.tokenizer.backends import FastTokenizer, byte_level_bpe, wordpiece
 from raymega.data.tokenizer.base import SPACE_MARK, Tokenizer
 from raymega.errors import DataError
 
@@ -46,7 +45,7 @@ def train_tokenizer(
 
 
 def _bpe(texts: Sequence[str], vocab_size: int, lowercase: bool) -> tokenizers.Tokenizer:
-    backend = build.byte_level_bpe({}, [])
+    backend = byte_level_bpe({}, [])
     if lowercase:
         backend.normalizer = normalizers.Lowercase()
     trainer = trainers.BpeTrainer(
@@ -60,7 +59,7 @@ def _bpe(texts: Sequence[str], vocab_size: int, lowercase: bool) -> tokenizers.T
 
 
 def _wordpiece(texts: Sequence[str], vocab_size: int, lowercase: bool) -> tokenizers.Tokenizer:
-    learner = build.wordpiece({}, lowercase=lowercase, strip_accents=False)
+    learner = wordpiece({}, lowercase=lowercase, strip_accents=False)
     # The library numbers the `##` characters, and drops rare ones, in hash order, and then breaks ties between merges
     # by those numbers. Handing it the finished alphabet leaves nothing to chance.
     pieces = _wordpiece_alphabet(learner, texts, max(vocab_size // 2, MIN_VOCAB_SIZE["wordpiece"] - 20))
@@ -73,7 +72,7 @@ def _wordpiece(texts: Sequence[str], vocab_size: int, lowercase: bool) -> tokeni
         show_progress=False,
     )
     learner.train_from_iterator(texts, trainer)
-    return build.wordpiece(learner.get_vocab(with_added_tokens=False), lowercase=lowercase, strip_accents=False)
+    return wordpiece(learner.get_vocab(with_added_tokens=False), lowercase=lowercase, strip_accents=False)
 
 
 def _wordpiece_alphabet(learner: tokenizers.Tokenizer, texts: Sequence[str], limit: int) -> list[str]:

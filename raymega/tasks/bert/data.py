@@ -6,19 +6,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from raymega.config.schema import BertTask, Config
-from raymega.data.assemble import Part, assemble
-from raymega.data.chunks import Chunks
+from raymega.data.assemble import SplitSource, assemble
+from raymega.data.chunks import Chunk, Chunks
 from raymega.data.corpus import open_corpus, read_ids, special_id, trailer_length
 from raymega.data.files import formats
 from raymega.data.indexed import Excerpt, Shard
 from raymega.data.sample import Datasets, Sample, Split
-from raymega.data.stream import Pick
+from raymega.data.stream import SampleRequest
 from raymega.data.tokenizer import Role
 from raymega.errors import ConfigError
 from raymega.keys import Draws
 from raymega.tasks.bert import premasked
 from raymega.tasks.bert.masking import Masker
-from raymega.tasks.bert.segments import fit_pair, halves, stranger, trim
 
 MIN_SEQ_LEN = 8  # below this, a chunk could be too short to cut in two
 _MIN_TEXT_TOKENS = 2
@@ -32,7 +31,8 @@ def load(config: Config) -> Datasets:
     assert isinstance(task, BertTask)
     if seq_len < MIN_SEQ_LEN:
         raise ConfigError(f"data.seq_len={seq_len} leaves BERT too little room for text; use {MIN_SEQ_LEN} or more")
-    if "hdf5" in (kinds := set(formats(config.data).values())):
+    kinds = set(formats(config.data).values())
+    if "hdf5" in kinds:
         if len(kinds) > 1:
             raise ConfigError("HDF5 shards cannot be mixed with other data; give data.paths and eval_paths one format")
         return premasked.load(config)
@@ -46,20 +46,22 @@ def load(config: Config) -> Datasets:
     masker = Masker(task.mask_prob, max_predictions, task.max_ngram, mask_id, tokenizer.vocab_size)
     starts_word = ~tokenizer.continues_word() if task.whole_word else np.ones(tokenizer.vocab_size, np.bool_)
 
-    def make_part(shard: Shard, documents: range, split: Split) -> Part:
+    def make_source(shard: Shard, documents: range, split: Split) -> SplitSource:
         trailer = trailer_length(shard, tokenizer)
         chunks = Chunks(shard, documents, target, min_sentences=2 if paired else 1, trailer=trailer)
         if obstacle := _obstacle(chunks, task):
-            return Part(None, obstacle)
+            return SplitSource(None, obstacle)
         source = BertSource(chunks, task, masker, starts_word, cls_id, sep_id)
-        return Part(source, _left_out(chunks) if paired and split == "train" else "")
+        return SplitSource(source, _left_out(chunks) if paired and split == "train" else "")
 
-    return assemble(config, corpus, make_part)
+    return assemble(config, corpus, make_source)
 
 
 def _pair_remedy(shard: Shard) -> str:
-    unsplit = shard.num_sequences == shard.num_documents
-    return "split the text with `raymega prepare --sentences`, or " * unsplit + "set task.sentence_task=none"
+    remedy = "set task.sentence_task=none"
+    if shard.num_sequences == shard.num_documents:
+        return f"split the text with `raymega prepare --sentences`, or {remedy}"
+    return remedy
 
 
 def _obstacle(chunks: Chunks, task: BertTask) -> str:
@@ -106,21 +108,27 @@ class BertSource:
     def size(self) -> int:
         return len(self.chunks)
 
-    def sample(self, pick: Pick, draws: Draws) -> Sample:
-        segments, label = self._segments(pick.slot, draws.start(pick.sample_key))
+    def sample(self, request: SampleRequest, draws: Draws) -> Sample:
+        segments, label = self._segments(request.slot, draws.start(request.sample_key))
         origins = [Excerpt(self.chunks.shard, each.start, each.stop) for each in segments]
         first, *second = [read_ids(*excerpt, self.masker.vocab_size) for excerpt in origins]
-        text, cut = np.concatenate((first, *second)), len(first)
+        text = np.concatenate((first, *second))
+        cut = len(first)
         ids = np.empty(len(text) + 1 + len(segments), np.int64)
-        ids[0], ids[1 : cut + 1], ids[cut + 1], ids[-1] = self.cls_id, first, self.sep_id, self.sep_id
+        ids[0] = self.cls_id
+        ids[1 : cut + 1] = first
+        ids[cut + 1] = ids[-1] = self.sep_id
         types = np.zeros(len(ids), np.int64)
         starts_word = self.starts_word.take(text)
         starts_word[0] = True  # a segment may have been cut inside a word
         if second:
-            ids[cut + 2 : -1], types[cut + 2 :], starts_word[cut] = second[0], 1, True
+            ids[cut + 2 : -1] = second[0]
+            types[cut + 2 :] = 1
+            starts_word[cut] = True
 
         chosen = self.masker.choose(starts_word, self.masker.budget(len(ids)), draws)
-        wanted = np.array([0] + [place + 1 if place < cut else place + 2 for place in chosen], np.int64)
+        # From positions in the text to positions in `ids`: past [CLS], and in the second segment past a [SEP] too.
+        wanted = np.array([0] + [index + 1 if index < cut else index + 2 for index in chosen], np.int64)
         labels = ids.take(wanted)
         ids.put(wanted, [self.cls_id, *self.masker.hide(labels.tolist()[1:], draws)])
         labels[0] = -1
@@ -134,15 +142,50 @@ class BertSource:
     def _segments(self, slot: int, draws: Draws) -> tuple[tuple[range, ...], int | None]:
         """Return the sample's text, and its sentence label if it has one."""
         shorten, length, cut, coin, other, trim_first, trim_second = draws.uniform(7)
-        chunk, limit = self.chunks[slot], self.chunks.target
+        chunk = self.chunks[slot]
+        limit = self.chunks.target
         if shorten < self.task.short_seq_prob:
             limit = _MIN_TEXT_TOKENS + int(length * (limit - _MIN_TEXT_TOKENS + 1))
         if self.task.sentence_task == "none":
             return (trim(range(chunk.start, chunk.stop), limit, trim_first),), None
-        first, second = halves(chunk, cut)
+        first, second = split_chunk(chunk, cut)
         label = int(coin < 0.5)
         if label and self.task.sentence_task == "order":
             first, second = second, first
         elif label:
-            second = stranger(self.chunks, chunk, len(second), other)
+            second = random_segment(self.chunks, chunk, len(second), other)
         return fit_pair(first, second, limit, (trim_first, trim_second)), label
+
+
+def split_chunk(chunk: Chunk, chance: float) -> tuple[range, range]:
+    """Cut a chunk at one of its sentence boundaries, or anywhere if it lies within one sentence."""
+    cuts = chunk.breaks or range(chunk.start + 1, chunk.stop)
+    cut = cuts[int(chance * len(cuts))]
+    return range(chunk.start, cut), range(cut, chunk.stop)
+
+
+def random_segment(chunks: Chunks, own: Chunk, length: int, chance: float) -> range:
+    """Return about `length` tokens from another document than that of `own`.
+
+    Like a true second half, they run from the start of a sentence to the end of a chunk, so that their edges
+    do not give the label away.
+    """
+    number = int(chance * (len(chunks) - len(own.siblings)))
+    other = chunks[number if number < own.siblings.start else number + len(own.siblings)]
+    starts = other.breaks or range(other.start + 1, other.stop)
+    return range(min(starts, key=lambda start: abs(other.stop - start - length)), other.stop)
+
+
+def fit_pair(first: range, second: range, limit: int, chances: tuple[float, float]) -> tuple[range, range]:
+    """Take tokens from the longer segment (the second on a tie) until the two have at most `limit`."""
+    keep_second = min(len(second), max(limit // 2, limit - len(first)))
+    return trim(first, limit - keep_second, chances[0]), trim(second, keep_second, chances[1])
+
+
+def trim(segment: range, limit: int, chance: float) -> range:
+    """Keep at most `limit` tokens. Both ends lose some: a ragged edge on one side only would reveal the order."""
+    excess = len(segment) - limit
+    if excess <= 0:
+        return segment
+    front = int(chance * (excess + 1))
+    return segment[front : front + limit]

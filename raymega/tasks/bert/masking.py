@@ -37,7 +37,9 @@ class Masker:
         num_words = len(edges) - 1
         raw = draws.raw(num_words)
         order = raw.argsort(kind="stable").tolist()
-        chosen, room, thresholds = set[int](), budget, self._ngram_thresholds
+        chosen: set[int] = set()
+        room = budget
+        thresholds = self._ngram_thresholds
         for word in order:
             start = edges[word]
             if edges[word + 1] - start > room or start in chosen:
@@ -46,9 +48,11 @@ class Masker:
             last = min(word + 1 + bisect_right(thresholds, raw.item(word) & 0xFFFFFF), num_words)
             while edges[last] - start > room:
                 last -= 1
-            if chosen.isdisjoint(run := range(start, edges[last])):
+            run = range(start, edges[last])
+            if chosen.isdisjoint(run):
                 chosen.update(run)
-                if not (room := room - len(run)):
+                room -= len(run)
+                if not room:
                     break
         if not chosen:  # every word is longer than the budget, as in a script without spaces
             chosen.update(range(edges[order[0]], edges[order[0]] + budget))
@@ -56,13 +60,15 @@ class Masker:
 
     def hide(self, originals: list[int], draws: Draws) -> list[int]:
         """Return what the model sees in place of `originals`: 80% the mask token, 10% the same, 10% any token."""
-        return [
-            self.mask_id if fate < _MASKED_BELOW else original if fate < _KEPT_BELOW else self._any_token(fate)
-            for original, fate in zip(originals, draws.uniform(len(originals)), strict=True)
-        ]
-
-    def _any_token(self, fate: float) -> int:
-        return int(fate * 2**53) % self.vocab_size
+        shown = []
+        for original, chance in zip(originals, draws.uniform(len(originals)), strict=True):
+            if chance < _MASKED_BELOW:
+                shown.append(self.mask_id)
+            elif chance < _KEPT_BELOW:
+                shown.append(original)
+            else:
+                shown.append(int(chance * 2**53) % self.vocab_size)
+        return shown
 
     @cached_property
     def _ngram_thresholds(self) -> list[int]:

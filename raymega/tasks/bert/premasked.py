@@ -32,8 +32,9 @@ def load(config: Config) -> Datasets:
     evals = [test or train for train, test in map(_open, data.eval_paths or ())]
     every = _pooled([*training, *tests, *evals])
     _check_keys(task, data, every)
-    for file in (files[0] for files in (*training, *tests, *evals) if files):
-        file.read(0, _CHECKED_ROWS, num_ids)
+    for files in (*training, *tests, *evals):
+        if files:
+            files[0].read(0, _CHECKED_ROWS, num_ids)
 
     def stream(split: Split, groups: Sequence[Files], weights: Sequence[float] | None) -> Stream | None:
         return _stream(config, split, groups, weights, num_ids, task.sentence_task != "none")
@@ -44,8 +45,12 @@ def load(config: Config) -> Datasets:
     train = stream("train", training, data.weights)
     if train is None:
         raise DataError(f"{data.paths[0]} has no training rows; add shards with `training` in their names")
-    held_out = stream("test" if evals else "valid", tests, data.weights)
-    valid, test = (stream("valid", evals, None), held_out) if evals else (held_out, None)
+    if evals:
+        valid = stream("valid", evals, None)
+        test = stream("test", tests, data.weights)
+    else:
+        valid = stream("valid", tests, data.weights)
+        test = None
     fingerprint = _fingerprints("data.paths", [a + b for a, b in zip(training, tests, strict=True)])
     fingerprint |= _fingerprints("data.eval_paths", evals)
     if len(data.paths) > 1:  # the two orders have nothing in common, so one cannot carry on from the other
@@ -77,8 +82,13 @@ def _open(path: str) -> tuple[Files, Files]:
     training: Files = []
     tests: Files = []
     for name, file in paths.items():
-        if (opened := PremaskedFile.open(file)).num_rows:
-            (tests if "training" not in name and _TEST.search(name) else training).append(opened)
+        opened = PremaskedFile.open(file)
+        if not opened.num_rows:
+            continue
+        if "training" not in name and _TEST.search(name):
+            tests.append(opened)
+        else:
+            training.append(opened)
     return training, tests
 
 
@@ -90,14 +100,18 @@ def _stream(
     config: Config, split: Split, groups: Sequence[Files], weights: Sequence[float] | None, num_ids: int, pairs: bool
 ) -> Stream | None:
     # Each source keeps its own blocks in memory, so without weights all the files are one source.
-    used = [_pooled(groups)] if weights is None else [g if w else [] for g, w in zip(groups, weights, strict=True)]
+    if weights is None:
+        used = [_pooled(groups)]
+    else:
+        used = [files if weight else [] for files, weight in zip(groups, weights, strict=True)]
     sources = [PremaskedSource(files, num_ids, pairs) if files else None for files in used]
     sizes = [source.size if source else 0 for source in sources]
     if not any(sizes):
         return None
     if weights is not None and split != "train":
         shares = [weight if size else 0 for weight, size in zip(weights, sizes, strict=True)]
-        sizes, weights = quotas(shares, sizes, config.run.eval_samples), None
+        sizes = quotas(shares, sizes, config.run.eval_samples)
+        weights = None
     return Stream(sources, Blend(weights or sizes), sum(sizes), derive(config.train.seed, "data", split), _UNSHUFFLED)
 
 
@@ -118,7 +132,8 @@ def _check_keys(task: BertTask, data: DataConfig, files: Files) -> None:
 
 
 def _fingerprints(key: str, groups: Sequence[Files]) -> dict[str, str]:
-    return {f"{key}[{n}]": f"{derive(*(file.digest for file in files)):016x}" for n, files in enumerate(groups)}
+    digests = [derive(*(file.digest for file in files)) for files in groups]
+    return {f"{key}[{number}]": f"{digest:016x}" for number, digest in enumerate(digests)}
 
 
 def _remarks(task: BertTask, data: DataConfig, valid: Stream | None) -> list[str]:

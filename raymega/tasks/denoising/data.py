@@ -6,19 +6,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from raymega.config.schema import Config, DenoisingTask
-from raymega.data.assemble import Part, assemble
+from raymega.data.assemble import SplitSource, assemble
 from raymega.data.chunks import Chunks
 from raymega.data.corpus import Corpus, open_corpus, read_ids, trailer_length
 from raymega.data.indexed import Excerpt, Shard
 from raymega.data.sample import Datasets, Sample, Split
 from raymega.data.split import token_range
-from raymega.data.stream import Pick
+from raymega.data.stream import SampleRequest
 from raymega.data.tokenizer import Tokenizer
 from raymega.errors import ConfigError
+from raymega.integers import ceil_div
 from raymega.keys import Draws
 from raymega.tasks.denoising.markers import DENOISERS, Markers, add_markers
 from raymega.tasks.denoising.mixture import Denoiser, check_sentinels, mixture
-from raymega.tasks.denoising.spans import Corruption, Longs, corrupt, pivot
+from raymega.tasks.denoising.spans import Corruption, Longs, corrupt, prefix_length
 
 MIN_SEQ_LEN = 8
 _MIN_TEXT_TOKENS = 2
@@ -30,25 +31,26 @@ def load(config: Config) -> Datasets:
     assert isinstance(task, DenoisingTask)
     if seq_len < MIN_SEQ_LEN:
         raise ConfigError(f"data.seq_len={seq_len} leaves too little room for text; use {MIN_SEQ_LEN} or more")
-    denoisers, longest = mixture(task), seq_len - (3 if task.kind == "ul2" else 2)
+    denoisers = mixture(task)
+    longest = seq_len - (3 if task.kind == "ul2" else 2)
     corpus = open_corpus(config, tokenizer_needed_by=f"task.kind={task.kind}")
     assert corpus.tokenizer is not None
     tokenizer, markers = add_markers(corpus.tokenizer, task)
     check_sentinels(denoisers, longest, len(markers.sentinels))
     starts_word = ~corpus.tokenizer.continues_word()
-    noise = Noise(denoisers, markers, starts_word, task.prefix_mean, longest, seq_len)
+    corrupter = TextCorrupter(denoisers, markers, starts_word, task.prefix_mean, longest, seq_len)
 
-    def make_part(shard: Shard, documents: range, split: Split) -> Part:
-        texts: Chunks | Stretches
+    def make_source(shard: Shard, documents: range, split: Split) -> SplitSource:
+        texts: Chunks | EvenChunks
         if task.cross_documents:
-            texts = Stretches(token_range(shard, documents), longest)
+            texts = EvenChunks(token_range(shard, documents), longest)
         else:
             texts = Chunks(shard, documents, longest, trailer=trailer_length(shard, tokenizer))
         if not texts:
-            return Part(None, f"the {len(documents):,} documents of that split are all empty; add text")
-        return Part(DenoisingSource(shard, texts, noise, task.short_seq_prob))
+            return SplitSource(None, f"the {len(documents):,} documents of that split are all empty; add text")
+        return SplitSource(DenoisingSource(shard, texts, corrupter, task.short_seq_prob))
 
-    return assemble(config, _widened(corpus, tokenizer, config.model.vocab_size), make_part)
+    return assemble(config, _widened(corpus, tokenizer, config.model.vocab_size), make_source)
 
 
 def _widened(corpus: Corpus, tokenizer: Tokenizer, asked: int | None) -> Corpus:
@@ -63,23 +65,24 @@ def _widened(corpus: Corpus, tokenizer: Tokenizer, asked: int | None) -> Corpus:
 
 
 @dataclass(frozen=True)
-class Stretches:
-    """Even pieces of at most `longest` tokens, which pay no heed to documents."""
+class EvenChunks:
+    """Even chunks of at most `longest` tokens, which ignore document boundaries."""
 
     offsets: range
     longest: int
 
     def __len__(self) -> int:
-        return -(-len(self.offsets) // self.longest)
+        return ceil_div(len(self.offsets), self.longest)
 
     def __getitem__(self, number: int) -> range:
-        size, parts = len(self.offsets), len(self)
+        size = len(self.offsets)
+        parts = len(self)
         return self.offsets[number * size // parts : (number + 1) * size // parts]
 
 
 @dataclass(frozen=True)
-class Noise:
-    """Turns a text into a sample."""
+class TextCorrupter:
+    """Turns a text into a sample, by a denoiser that it draws from the mixture."""
 
     denoisers: tuple[Denoiser, ...]
     markers: Markers
@@ -90,9 +93,10 @@ class Noise:
 
     def apply(self, text: Longs, draws: Draws) -> Sample:
         which, where = draws.uniform(2)
-        denoiser, markers = self._denoiser(which), self.markers
+        denoiser = self._denoiser(which)
+        markers = self.markers
         if denoiser.corruption is None:
-            cut = pivot(len(text), self.prefix_mean, where)
+            cut = prefix_length(len(text), self.prefix_mean, where)
             ids, labels = text[:cut], text[cut:]
         else:
             ids, labels = corrupt(text, self._spans(text, denoiser.corruption, draws), markers.sentinels)
@@ -103,7 +107,7 @@ class Noise:
             sample.ids = np.concatenate(([markers.modes[denoiser.family]], ids))
             sample.fields["denoiser"] = np.full(len(labels), denoiser.family, np.int64)
             for family, name in enumerate(DENOISERS):
-                sample.counts[f"lm/{name}"] = len(labels) * (family == denoiser.family)
+                sample.counts[f"lm/{name}"] = len(labels) if family == denoiser.family else 0
         return sample
 
     def _denoiser(self, chance: float) -> Denoiser:
@@ -126,21 +130,22 @@ class DenoisingSource:
     """The texts of one split of one shard."""
 
     shard: Shard
-    texts: Chunks | Stretches
-    noise: Noise
+    texts: Chunks | EvenChunks
+    corrupter: TextCorrupter
     short_seq_prob: float
 
     @property
     def size(self) -> int:
         return len(self.texts)
 
-    def sample(self, pick: Pick, draws: Draws) -> Sample:
-        shorten, length, shift = draws.start(pick.sample_key).uniform(3)
-        whole, limit = self.texts[pick.slot], self.noise.longest
+    def sample(self, request: SampleRequest, draws: Draws) -> Sample:
+        shorten, length, shift = draws.start(request.sample_key).uniform(3)
+        whole = self.texts[request.slot]
+        limit = self.corrupter.longest
         if shorten < self.short_seq_prob:
             limit = _MIN_TEXT_TOKENS + int(length * (limit - _MIN_TEXT_TOKENS + 1))
         start = whole.start + int(shift * (max(0, whole.stop - whole.start - limit) + 1))
         excerpt = Excerpt(self.shard, start, min(whole.stop, start + limit))
-        sample = self.noise.apply(read_ids(*excerpt, len(self.noise.starts_word)), draws)
+        sample = self.corrupter.apply(read_ids(*excerpt, len(self.corrupter.starts_word)), draws)
         sample.origins = (excerpt,)
         return sample

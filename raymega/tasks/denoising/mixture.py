@@ -24,21 +24,25 @@ def mixture(task: DenoisingTask) -> tuple[Denoiser, ...]:
     regular = Corruption(task.mask_prob, task.span_lengths, 1, task.mean_span, task.max_span, task.whole_word)
     if task.kind == "t5":
         return (Denoiser(R, 1.0, regular),)
-    shape, mean, most = task.extreme_span_lengths, task.extreme_mean_span, task.extreme_max_span
+    shape = task.extreme_span_lengths
+    mean = task.extreme_mean_span
+    most = task.extreme_max_span
     extremes = (
         Corruption(task.mask_prob, shape, task.extreme_min_span, mean, most),
         Corruption(task.extreme_mask_prob, shape, min(_LEAST_DENSE_SPAN, task.max_span), task.mean_span, task.max_span),
         Corruption(task.extreme_mask_prob, shape, mean, mean, most),
     )
     r, s, x = (share / sum(task.mix) for share in task.mix)
-    every = [Denoiser(R, r, regular), Denoiser(S, s, None), *(Denoiser(X, x / len(extremes), e) for e in extremes)]
+    every = [Denoiser(R, r, regular), Denoiser(S, s, None)]
+    every += [Denoiser(X, x / len(extremes), corruption) for corruption in extremes]
     return tuple(denoiser for denoiser in every if denoiser.share)
 
 
 def check_sentinels(denoisers: tuple[Denoiser, ...], longest: int, num_sentinels: int) -> None:
     """A sample stops at the last sentinel. That may be rare, but as a rule it would lower the rate unnoticed."""
     corruptions = [denoiser.corruption for denoiser in denoisers if denoiser.corruption]
-    needed = max((math.ceil(c.budget(longest, longest) / c.mean_length) for c in corruptions), default=0)
+    mean_num_spans = [corruption.budget(longest, longest) / corruption.mean_length for corruption in corruptions]
+    needed = math.ceil(max(mean_num_spans, default=0))
     if needed > num_sentinels:
         raise ConfigError(
             f"a full sample has about {needed} spans, and there are {num_sentinels} sentinels; "

@@ -50,10 +50,13 @@ class Corruption:
         order = raw.argsort(kind="stable")
         # The high bits have set the order, so the low ones are still unused.
         lengths = self.least + self._thresholds.searchsorted(raw[order] % np.uint64(_GRAIN), "right")
-        hidden, spans = bytearray(edges[-1]), []
-        least, left = min(self.least, budget), min(budget, room - 1)
+        hidden = bytearray(edges[-1])
+        spans = []
+        least = min(self.least, budget)
+        left = min(budget, room - 1)
         for first, last in zip(order.tolist(), np.minimum(order + lengths, num_units).tolist(), strict=True):
-            start, stop = edges[first], edges[last]
+            start = edges[first]
+            stop = edges[last]
             if stop - start > left:
                 if left < least:
                     continue
@@ -89,15 +92,17 @@ def corrupt(text: Longs, spans: list[tuple[int, int]], sentinels: Longs) -> tupl
     hidden = marks[:-1].cumsum() > 0
     # Row i holds the sentinel that may come before token i, and then the token; each side picks its cells.
     cells = np.empty((len(text), 2), np.int64)
-    cells[starts, 0], cells[:, 1] = sentinels[: len(spans)], text
+    cells[starts, 0] = sentinels[: len(spans)]
+    cells[:, 1] = text
     picked = np.zeros(cells.shape, np.bool_)
-    picked[starts, 0], picked[:, 1] = True, ~hidden
+    picked[starts, 0] = True
+    picked[:, 1] = ~hidden
     source = cells[picked]
     picked[:, 1] = hidden
     return source, cells[picked]
 
 
-def pivot(length: int, mean: float, chance: float) -> int:
+def prefix_length(length: int, mean: float, chance: float) -> int:
     """Return how many of `length` tokens the encoder sees of a text that the decoder continues: never all."""
     last = length - 1
     deviations = NormalDist().inv_cdf(max(chance, 2.0**-53))

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from raymega.config.schema import Config, GptTask
-from raymega.data.assemble import Part, assemble
+from raymega.data.assemble import SplitSource, assemble
 from raymega.data.corpus import closing_token, open_corpus, read_ids, special_id
 from raymega.data.indexed import Excerpt, Shard
 from raymega.data.sample import Datasets, Sample, Split
 from raymega.data.split import token_range
-from raymega.data.stream import Pick
-from raymega.data.windows import Windows
+from raymega.data.stream import SampleRequest
 from raymega.keys import Draws
 
 _EOD_OPTIONS = ("reset_positions", "reset_attention", "eod_mask_loss")
@@ -27,16 +26,16 @@ def load(config: Config) -> Datasets:
     if eod_option and corpus.tokenizer:
         eod_id = special_id(corpus.tokenizer, "eod", eod_option, "turn that off, or use a tokenizer that has one")
 
-    def make_part(shard: Shard, documents: range, split: Split) -> Part:
-        windows = Windows(token_range(shard, documents), seq_len, shifting=split == "train")
+    def make_source(shard: Shard, documents: range, split: Split) -> SplitSource:
+        windows = TokenWindows(token_range(shard, documents), seq_len, shifting=split == "train")
         if not windows.size:
-            return Part(None, _too_short(len(windows.tokens), seq_len, split))
+            return SplitSource(None, _too_short(len(windows.tokens), seq_len, split))
         source = GptSource(shard, windows, task, corpus.num_ids, eod_id)
         if split == "train" and eod_id is not None and closing_token(shard) != eod_id:
-            return Part(source, f"its documents do not all end in id {eod_id}, which {eod_option} looks for")
-        return Part(source)
+            return SplitSource(source, f"its documents do not all end in id {eod_id}, which {eod_option} looks for")
+        return SplitSource(source)
 
-    return assemble(config, corpus, make_part)
+    return assemble(config, corpus, make_source)
 
 
 def _too_short(num_tokens: int, seq_len: int, split: Split) -> str:
@@ -49,11 +48,39 @@ def _too_short(num_tokens: int, seq_len: int, split: Split) -> str:
 
 
 @dataclass(frozen=True)
+class TokenWindows:
+    """Windows of `length + 1` tokens, each overlapping the next by one, so that every token is a label once.
+
+    With `shifting`, each epoch starts its grid at an offset of its own, so a token meets a new context. That costs
+    up to one window, because the count has to hold for every offset.
+    """
+
+    tokens: range  # offsets in the shard
+    length: int
+    shifting: bool
+
+    @property
+    def size(self) -> int:
+        num_labels = len(self.tokens) - 1
+        if num_labels < self.length:
+            return 1 if num_labels > 0 and not self.shifting else 0  # evaluation makes do with one short window
+        reserve = self.length - 1 if self.shifting else 0
+        return max(1, (num_labels - reserve) // self.length)
+
+    def span(self, slot: int, epoch_key: int) -> tuple[int, int]:
+        """Return the first token of a window, and one past its last."""
+        start = self.tokens.start + slot * self.length
+        if self.shifting:
+            start += epoch_key % (len(self.tokens) - self.size * self.length)
+        return start, min(start + self.length + 1, self.tokens.stop)
+
+
+@dataclass(frozen=True)
 class GptSource:
     """The windows of one split of one shard."""
 
     shard: Shard
-    windows: Windows
+    windows: TokenWindows
     task: GptTask
     num_ids: int
     eod_id: int | None  # None when no option needs it
@@ -62,8 +89,8 @@ class GptSource:
     def size(self) -> int:
         return self.windows.size
 
-    def sample(self, pick: Pick, draws: Draws) -> Sample:
-        excerpt = Excerpt(self.shard, *self.windows.span(pick.slot, pick.epoch_key))
+    def sample(self, request: SampleRequest, draws: Draws) -> Sample:
+        excerpt = Excerpt(self.shard, *self.windows.span(request.slot, request.epoch_key))
         tokens = read_ids(*excerpt, self.num_ids)
         sample = Sample(tokens[:-1], {"labels": tokens[1:]}, {"lm": len(tokens) - 1}, origins=(excerpt,))
         if self.eod_id is not None:

@@ -14,9 +14,9 @@ from raymega.data.stream import Stream
 from raymega.data.tokenizer import Tokenizer, load_tokenizer
 from raymega.errors import ConfigError, DataError
 from raymega.keys import derive
-from raymega.tasks.squad.decoding import HeldOut
+from raymega.tasks.squad.decoding import SquadEvalDataset
 from raymega.tasks.squad.reader import Paragraph, Question, SquadFile, Status, read_squad
-from raymega.tasks.squad.windows import Windows, build_windows
+from raymega.tasks.squad.windows import QuestionWindows, build_windows
 
 _DATA_KEYS = ("paths", "eval_paths", "tokenizer", "merges", "lowercase", "seq_len", "split")
 _UNPLACED = "not trained on, but still scored if held out"
@@ -42,19 +42,20 @@ def load(config: Config) -> Datasets:
         notes.append("run.eval_samples is not used: every held-out question is scored.")
     if task.null_threshold is not None and not any(q.v2 for q in _questions(parts["valid"] + parts["test"])):
         raise ConfigError("task.null_threshold has no effect here, since no held-out question is v2.0; remove it")
+    fingerprint = {key: file.fingerprint() for key, file in (files | eval_files).items()}
+    fingerprint |= {"tokenizer": tokenizer.fingerprint, "tokenizer.output": _digest(windows)}
     return Datasets(
         train=Stream([windows], Blend([1]), windows.size, derive(config.train.seed, "data", "train")),
         valid=valid,
         test=test,
         vocab_size=vocabulary_sizes(config.model.vocab_size, tokenizer, data.paths[0])[1],
         tokenizer=tokenizer,
-        fingerprint={key: file.fingerprint() for key, file in (files | eval_files).items()}
-        | {"tokenizer": tokenizer.fingerprint, "tokenizer.output": _digest(windows)},
+        fingerprint=fingerprint,
         notes=(*notes, *_remarks(config, windows, valid)),
     )
 
 
-def _digest(windows: Windows) -> str:
+def _digest(windows: QuestionWindows) -> str:
     """The files and the vocabulary do not show a changed data.lowercase; the ids do."""
     return hashlib.sha256(windows.contexts.values.astype("<i4").tobytes()).hexdigest()[:32]
 
@@ -86,11 +87,14 @@ def _divide(
     """Return each split's paragraphs, and a report on each file."""
     parts: dict[Split, list[Paragraph]] = {split: [] for split in SPLITS}
     shares, notes = shares_of(data)
-    for file, its_shares in [*((f, shares) for f in files), *((f, (0.0, 1.0, 0.0)) for f in eval_files)]:
-        units, how = file.articles, " (split by article)" * (max(its_shares) < 1)
+    shares_by_file = [(file, shares) for file in files] + [(file, (0.0, 1.0, 0.0)) for file in eval_files]
+    for file, its_shares in shares_by_file:
+        units = file.articles
+        how = " (split by article)" if max(its_shares) < 1 else ""
         cut = split_documents(its_shares, len(units))
         if any(share and not cut[split] for split, share in zip(SPLITS[:2], its_shares, strict=False)):
-            units, how = [[paragraph] for article in units for paragraph in article], " (split by paragraph)"
+            units = [[paragraph] for article in file.articles for paragraph in article]
+            how = " (split by paragraph)"
             cut = split_documents(its_shares, len(units))
         own = {split: [paragraph for unit in cut[split] for paragraph in units[unit]] for split in SPLITS}
         for split in SPLITS:
@@ -109,31 +113,37 @@ def _report(file: SquadFile, parts: dict[Split, list[Paragraph]], how: str) -> l
     ]
     for status, fault in _FAULTS.items():
         if ids := [question.id for question in questions if question.status == status]:
-            named = ", ".join(ids[:3]) + ", ..." * (len(ids) > 3)
+            named = ", ".join(ids[:3])
+            if len(ids) > 3:
+                named += ", ..."
             notes.append(f"{file.path}: {len(ids):,} of {len(questions):,} questions ({named}) with {fault}.")
     return notes
 
 
-def _training(config: Config, task: SquadTask, paragraphs: Sequence[Paragraph], tokenizer: Tokenizer) -> Windows:
-    usable = [
-        Paragraph(context, kept)
-        for context, questions in paragraphs
-        if (kept := [question for question in questions if question.span or question.status == "unanswerable"])
-    ]
+def _training(
+    config: Config, task: SquadTask, paragraphs: Sequence[Paragraph], tokenizer: Tokenizer
+) -> QuestionWindows:
+    usable = []
+    for context, questions in paragraphs:
+        if kept := [question for question in questions if question.span or question.status == "unanswerable"]:
+            usable.append(Paragraph(context, kept))
     if not usable:
-        questions = _questions(paragraphs)
-        reason = (
-            f"none of {len(questions):,} has an answer that can be placed in its context (see {questions[0].id})"
-            "; correct text and answer_start"
-            if questions
-            else "none falls to training; raise the first share of data.split"
-        )
+        if questions := _questions(paragraphs):
+            reason = (
+                f"none of {len(questions):,} has an answer that can be placed in its context (see {questions[0].id})"
+                "; correct text and answer_start"
+            )
+        else:
+            reason = "none falls to training; raise the first share of data.split"
         raise DataError(f"there is no question to train on in {', '.join(config.data.paths)}: {reason}")
     return build_windows(usable, tokenizer, task, config.data.seq_len)[0]
 
 
-def _held_out(config: Config, task: SquadTask, paragraphs: Sequence[Paragraph], tokenizer: Tokenizer) -> HeldOut | None:
-    if not (questions := _questions(paragraphs)):
+def _held_out(
+    config: Config, task: SquadTask, paragraphs: Sequence[Paragraph], tokenizer: Tokenizer
+) -> SquadEvalDataset | None:
+    questions = _questions(paragraphs)
+    if not questions:
         return None
     name, count = Counter(question.id for question in questions).most_common(1)[0]
     if count > 1:
@@ -142,10 +152,10 @@ def _held_out(config: Config, task: SquadTask, paragraphs: Sequence[Paragraph], 
             "and predictions are filed by id; give each its own"
         )
     windows, offsets = build_windows(paragraphs, tokenizer, task, config.data.seq_len)
-    return HeldOut(windows, [paragraph.context for paragraph in paragraphs], offsets, questions, task)
+    return SquadEvalDataset(windows, [paragraph.context for paragraph in paragraphs], offsets, questions, task)
 
 
-def _remarks(config: Config, windows: Windows, valid: HeldOut | None) -> list[str]:
+def _remarks(config: Config, windows: QuestionWindows, valid: SquadEvalDataset | None) -> list[str]:
     notes = [f"An epoch is {windows.size:,} windows of {len(windows.answer):,} questions."]
     if unseen := windows.count_unseen():
         notes.append(

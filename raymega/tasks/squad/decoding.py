@@ -13,7 +13,7 @@ from raymega.config.schema import SquadTask
 from raymega.data.sample import Sample, Scored
 from raymega.tasks.squad.metrics import grade
 from raymega.tasks.squad.reader import Question
-from raymega.tasks.squad.windows import Ragged, Windows
+from raymega.tasks.squad.windows import QuestionWindows, Ragged
 
 Logits = NDArray[np.floating]  # [tokens, 2]: of the start and of the end
 
@@ -30,10 +30,10 @@ class Candidate(NamedTuple):
 
 
 @dataclass(frozen=True)
-class HeldOut:
+class SquadEvalDataset:
     """A `Dataset` and a `Scorable`: the windows in order, with what it takes to read and grade their answers."""
 
-    windows: Windows
+    windows: QuestionWindows
     contexts: Sequence[str]
     offsets: Ragged
     questions: Sequence[Question]
@@ -48,7 +48,8 @@ class HeldOut:
 
     def score(self, predictions: Sequence[Logits]) -> Scored:
         assert len(predictions) == self.size, "every window must be predicted once"
-        answers, ranked = {}, {}
+        answers = {}
+        ranked = {}
         for number, question in enumerate(self.questions):
             answers[question.id], ranked[question.id] = self._answer(number, predictions)
         exact, f1 = 100 * np.mean([grade(answers[q.id], q.answers, q.v2) for q in self.questions], axis=0)
@@ -59,8 +60,9 @@ class HeldOut:
         logits = [np.asarray(predictions[window], np.float64) for window in self.windows.of_question(question)]
         best = self._best(question, logits)
         text = best[0].text if best else ""
-        # Most windows rightly hold no answer, so the one that is least sure of that speaks for the question.
-        null = Candidate("", None, *min((rows[0] for rows in logits), key=sum).tolist())
+        # Most windows rightly hold no answer, so the one that is least sure of that gives the null score.
+        cls_logits = min((rows[0] for rows in logits), key=sum)
+        null = Candidate("", None, *cls_logits.tolist())
         if self.questions[question].v2 and np.isfinite(null.score):
             if best and null.score - best[0].score > (self.task.null_threshold or 0.0):
                 text = ""
@@ -70,7 +72,8 @@ class HeldOut:
     def _best(self, question: int, logits: Sequence[Logits]) -> list[Candidate]:
         """Return the highest spans whose texts differ."""
         paragraph = self.windows.paragraph.item(question)
-        context, offsets = self.contexts[paragraph], self.offsets[paragraph]
+        context = self.contexts[paragraph]
+        offsets = self.offsets[paragraph]
         spans = np.concatenate(list(self._spans(question, logits)))
         best: dict[str, Candidate] = {}
         for row in np.argsort(-spans[:, 2:].sum(axis=1), kind="stable"):
@@ -84,15 +87,19 @@ class HeldOut:
 
     def _spans(self, question: int, logits: Sequence[Logits]) -> Iterator[NDArray[np.float64]]:
         """Yield a table for each window: first token, last token, and their logits."""
-        windows, lead, most = self.windows, self.windows.lead(question), self.task.n_best
+        windows = self.windows
+        context_start = windows.context_start(question)
         for window, rows, allowed in zip(
-            windows.of_question(question), logits, windows.best_placed(question), strict=True
+            windows.of_question(question), logits, windows.max_context_masks(question), strict=True
         ):
-            starts, ends = rows[lead:-1].T
-            firsts, lasts = _highest(starts, allowed, most), _highest(ends, np.ones_like(allowed), most)
+            starts, ends = rows[context_start:-1].T
+            firsts = _highest(starts, allowed, self.task.n_best)
+            lasts = _highest(ends, np.ones_like(allowed), self.task.n_best)
             distance = lasts - firsts[:, None]
             row, column = ((distance >= 0) & (distance < self.task.max_answer_len)).nonzero()
-            first, last, shift = firsts[row], lasts[column], windows.extent.item(window, 0)
+            first = firsts[row]
+            last = lasts[column]
+            shift = windows.extent.item(window, 0)
             yield np.stack([first + shift, last + shift, starts[first], ends[last]], axis=1)
 
 

@@ -16,7 +16,8 @@ def normalise(text: str) -> list[str]:
 
 def grade(prediction: str, answers: Sequence[str], v2: bool) -> tuple[float, float]:
     """Return exact match and F1, from 0 to 1, each against the reference that suits it best."""
-    said, references = normalise(prediction), [normalise(answer) for answer in answers]
+    said = normalise(prediction)
+    references = [normalise(answer) for answer in answers]
     if v2:
         references = [words for words in references if words] or [[]]
     exact = float(said in references)

@@ -46,11 +46,11 @@ class SquadFile:
 
 
 @dataclass(frozen=True, slots=True)
-class _Node:
+class _JsonObject:
     """A JSON object that knows where it is, for messages."""
 
     path: str
-    place: str
+    key_path: str  # such as "data[0].paragraphs[2]."
     content: dict[str, Any]
 
     def get(self, key: str, kind: type, *, optional: bool = False) -> Any:
@@ -58,26 +58,27 @@ class _Node:
         if value is None and optional:
             return None
         if key not in self.content:
-            raise DataError(f'{self.path}: {self.place[:-1] or "the top level"} has no "{key}"; is it in SQuAD format?')
+            where = self.key_path[:-1] or "the top level"
+            raise DataError(f'{self.path}: {where} has no "{key}"; is it in SQuAD format?')
         value = _coerce(value, kind)
         if type(value) is not kind:
             raise self._mismatch(key, kind, value)
         return value
 
-    def children(self, key: str, *, optional: bool = False) -> Iterator["_Node"]:
+    def children(self, key: str, *, optional: bool = False) -> Iterator["_JsonObject"]:
         for number, child in enumerate(self.get(key, list, optional=optional) or ()):
             if not isinstance(child, dict):
                 raise self._mismatch(f"{key}[{number}]", dict, child)
-            yield _Node(self.path, f"{self.place}{key}[{number}].", child)
+            yield _JsonObject(self.path, f"{self.key_path}{key}[{number}].", child)
 
     def _mismatch(self, key: str, kind: type, value: Any) -> DataError:
         found = _KINDS[type(value)] if isinstance(value, dict | list) else json.dumps(value)[:40]
-        return DataError(f"{self.path}: {self.place}{key} must be {_KINDS[kind]}, not {found}")
+        return DataError(f"{self.path}: {self.key_path}{key} must be {_KINDS[kind]}, not {found}")
 
 
 def read_squad(path: str) -> SquadFile:
     """Read a file on a disk or in object storage. It is v2.0 if it says so, or if any question is marked impossible."""
-    root = _Node(path, "", _parse(path))
+    root = _JsonObject(path, "", _parse(path))
     articles = [list(article.children("paragraphs")) for article in root.children("data")]
     questions = [question for article in articles for paragraph in article for question in paragraph.children("qas")]
     if not questions:
@@ -89,7 +90,8 @@ def read_squad(path: str) -> SquadFile:
 
 def locate(context: str, answer: str, start: int) -> tuple[Status, tuple[int, int] | None]:
     """Find an answer's characters. A wrong offset is repaired only where one place alone can be meant."""
-    if not (words := answer.split()):
+    words = answer.split()
+    if not words:
         return "absent", None
     if start >= 0 and context.startswith(answer, start):
         return "exact", (start + len(answer) - len(answer.lstrip()), start + len(answer.rstrip()))
@@ -98,7 +100,7 @@ def locate(context: str, answer: str, start: int) -> tuple[Status, tuple[int, in
     spans = near or [span for span in found if not any(_inside_word(context, edge) for edge in span)]
     if len(spans) == 1:
         return "repaired", spans[0]
-    return "ambiguous" if spans else "absent", None
+    return ("ambiguous" if spans else "absent"), None
 
 
 def _inside_word(text: str, edge: int) -> bool:
@@ -107,19 +109,20 @@ def _inside_word(text: str, edge: int) -> bool:
     return len(pair) == 2 and pair.isascii() and pair.isalnum()
 
 
-def _paragraph(node: _Node, v2: bool) -> Paragraph:
+def _paragraph(node: _JsonObject, v2: bool) -> Paragraph:
     context = node.get("context", str)
     return Paragraph(context, [_question(question, context, v2) for question in node.children("qas")])
 
 
-def _question(node: _Node, context: str, v2: bool) -> Question:
+def _question(node: _JsonObject, context: str, v2: bool) -> Question:
     impossible = node.get("is_impossible", bool, optional=True)
     answers = [(a.get("text", str), a.get("answer_start", int)) for a in node.children("answers", optional=impossible)]
     status: Status = "unanswerable"
     span = None
-    if not (impossible or (impossible is None and v2 and not answers)):
+    unanswerable = impossible or (impossible is None and v2 and not answers)
+    if not unanswerable:
         found = [locate(context, text, start) for text, start in answers] or [("absent", None)]
-        status, span = min(found, key=lambda place: (place[0] != "exact", place[1] is None))
+        status, span = min(found, key=lambda match: (match[0] != "exact", match[1] is None))  # exact, then repaired
     texts = tuple(text for text, _ in answers)
     return Question(node.get("id", str), node.get("question", str).strip(), texts, status, span, v2)
 
@@ -131,8 +134,9 @@ def _coerce(value: Any, kind: type) -> Any:
         return value if value.isascii() else _SURROGATE.sub("\ufffd", value)
     if kind is str and type(value) is int:
         return str(value)
-    if kind is int and type(value) in (str, float) and (whole := re.fullmatch(r" *(-?\d{1,12})(\.0*)? *", str(value))):
-        return int(whole[1])
+    if kind is int and type(value) in (str, float):
+        whole = re.fullmatch(r" *(-?\d{1,12})(\.0*)? *", str(value))
+        return int(whole[1]) if whole else value
     if kind is bool and type(value) in (str, int):
         return {"true": True, "1": True, "false": False, "0": False}.get(str(value).lower(), value)
     return value
@@ -153,7 +157,8 @@ def _parse(path: str) -> dict[str, Any]:
 
 
 def _text(path: str) -> str:
-    if not (remote := object_path(path)):
+    remote = object_path(path)
+    if not remote:
         return read_text(path, limit=MAX_FILE_BYTES, what="SQuAD file")
     snapshot = Snapshot.take(remote.parent, [remote.name])
     if not snapshot.files:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from raymega.config.schema import SquadTask
 from raymega.data.sample import Ints, Sample
-from raymega.data.stream import Pick
+from raymega.data.stream import SampleRequest
 from raymega.data.tokenizer import Tokenizer
 from raymega.errors import ConfigError
 from raymega.keys import Draws
@@ -17,7 +17,8 @@ from raymega.tasks.squad.reader import Paragraph, Question
 NO_LABEL = -1
 _SPECIALS = 3  # [CLS] question [SEP] window [SEP]
 _CHUNK = 1024  # texts tokenized at once; the library's results are far larger than ours
-_UNANSWERABLE, _UNPLACED = (-1, -1), (-2, -2)
+_UNANSWERABLE = (-1, -1)
+_UNPLACED = (-2, -2)
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Ragged:
 
 
 @dataclass(frozen=True)
-class Windows:
+class QuestionWindows:
     """Every window of every question, in the file's order. Each context is held once, however many windows show it."""
 
     contexts: Ragged
@@ -48,43 +49,51 @@ class Windows:
     names: Sequence[str]  # [questions]: their ids in the file
     paragraph: Ints  # [questions]: the context of each
     answer: Ints  # [questions, 2]: the first and last token of the answer in the context; negative if there are none
-    owner: Ints  # [windows]: the question of each
+    window_question: Ints  # [windows]: the question of each
     extent: Ints  # [windows, 2]: where each starts and stops in the context
     cls_id: int
     sep_id: int
 
     @property
     def size(self) -> int:
-        return len(self.owner)
+        return len(self.window_question)
 
-    def sample(self, pick: Pick, draws: Draws) -> Sample:
-        return self.window(pick.slot)
+    def sample(self, request: SampleRequest, draws: Draws) -> Sample:
+        return self.window(request.slot)
 
     def window(self, index: int) -> Sample:
-        question, (start, stop) = self.owner.item(index), self.extent[index].tolist()
+        question = self.window_question.item(index)
+        start, stop = self.extent[index].tolist()
         shown = self.contexts[self.paragraph.item(question)][start:stop]
         ids = np.concatenate(([self.cls_id], self.questions[question], [self.sep_id], shown, [self.sep_id]))
-        lead, (first, last) = self.lead(question), self.answer[question].tolist()
+        context_start = self.context_start(question)
+        first, last = self.answer[question].tolist()
         if (first, last) == _UNPLACED:  # held out, and so still to be answered
             span = [NO_LABEL, NO_LABEL]
-        else:
-            span = [lead + first - start, lead + last - start] if start <= first and last < stop else [0, 0]
+        elif start <= first and last < stop:
+            span = [context_start + first - start, context_start + last - start]
+        else:  # not in this window, so the label is [CLS]
+            span = [0, 0]
         fields: dict[str, NDArray[np.generic]] = {"span": np.array([span]), "length": np.array([len(ids)])}
-        types = (np.arange(len(ids)) >= lead).astype(np.int8)
+        types = (np.arange(len(ids)) >= context_start).astype(np.int8)
         origin = f"question {self.names[question]}, context tokens {start} to {stop - 1}"
         return Sample(ids, fields, {"span": int(span[0] != NO_LABEL)}, types=types, origins=(origin,))
 
-    def lead(self, question: int) -> int:
+    def context_start(self, question: int) -> int:
         """Return how many tokens come before the context in a question's windows."""
         return len(self.questions[question]) + 2
 
     def of_question(self, question: int) -> range:
-        return range(*np.searchsorted(self.owner, np.array([question, question + 1], self.owner.dtype)).tolist())
+        """Return the numbers of a question's windows."""
+        bounds = np.array([question, question + 1], self.window_question.dtype)
+        return range(*np.searchsorted(self.window_question, bounds).tolist())
 
-    def best_placed(self, question: int) -> list[NDArray[np.bool_]]:
+    def max_context_masks(self, question: int) -> list[NDArray[np.bool_]]:
         """For each of a question's windows, mark the context tokens that no other window surrounds better."""
         extents = self.extent[self.of_question(question)].tolist()
-        best, chosen = np.full(extents[-1][1], -1.0), np.zeros(extents[-1][1], int)
+        num_tokens = extents[-1][1]
+        best = np.full(num_tokens, -1.0)
+        chosen = np.zeros(num_tokens, int)
         for number, (start, stop) in enumerate(extents):
             before = np.arange(stop - start)
             score = np.minimum(before, before[::-1]) + 0.01 * (stop - start)
@@ -94,14 +103,14 @@ class Windows:
 
     def count_unseen(self) -> int:
         """Count the answers that no window shows whole."""
-        first, last = self.answer[self.owner].T
-        seen = np.unique(self.owner[(self.extent[:, 0] <= first) & (last < self.extent[:, 1])])
+        first, last = self.answer[self.window_question].T
+        seen = np.unique(self.window_question[(self.extent[:, 0] <= first) & (last < self.extent[:, 1])])
         return len(self.answer) - int((self.answer == _UNANSWERABLE).all(axis=1).sum()) - len(seen)
 
 
 def build_windows(
     paragraphs: Sequence[Paragraph], tokenizer: Tokenizer, task: SquadTask, seq_len: int
-) -> tuple[Windows, Ragged]:
+) -> tuple[QuestionWindows, Ragged]:
     """Return the windows, and for each context the characters `[start, stop)` of each token."""
     cls_id, sep_id = tokenizer.special("cls"), tokenizer.special("sep")
     assert cls_id is not None and sep_id is not None
@@ -116,17 +125,20 @@ def build_windows(
         )
     paragraph = np.array([number for number, _ in asked], np.int32)
     answer = np.array([_answer_tokens(question, offsets[number]) for number, question in asked], np.int32)
-    owner, extent = _slide(contexts.lengths[paragraph], room, min(task.stride, seq_len))
+    window_question, extent = _slide(contexts.lengths[paragraph], room, min(task.stride, seq_len))
     names = [question.id for _, question in asked]
-    return Windows(contexts, questions, names, paragraph, answer, owner, extent, cls_id, sep_id), offsets
+    windows = QuestionWindows(contexts, questions, names, paragraph, answer, window_question, extent, cls_id, sep_id)
+    return windows, offsets
 
 
 def _encode_contexts(texts: Sequence[str], tokenizer: Tokenizer) -> tuple[Ragged, Ragged]:
-    ids, offsets, dtype = [], [], np.min_scalar_type(tokenizer.vocab_size)
+    dtype = np.min_scalar_type(tokenizer.vocab_size)
+    ids = []
+    offsets = []
     for first in range(0, len(texts), _CHUNK):
-        for tokens, places in tokenizer.encode_with_offsets(texts[first : first + _CHUNK]):
+        for tokens, spans in tokenizer.encode_with_offsets(texts[first : first + _CHUNK]):
             ids.append(np.array(tokens, dtype))
-            offsets.append(np.array(places, np.int32).reshape(-1, 2))
+            offsets.append(np.array(spans, np.int32).reshape(-1, 2))
     return Ragged.of(ids), Ragged.of(offsets)
 
 
@@ -146,7 +158,10 @@ def _answer_tokens(question: Question, offsets: Ints) -> tuple[int, int]:
 def _slide(lengths: Ints, room: Ints, stride: int) -> tuple[Ints, Ints]:
     """Step each question's window on until it reaches the end of the context. It never steps over a token."""
     step = np.minimum(room, stride)
-    counts = 1 + -(-np.maximum(lengths - room, 0) // step)
-    owner = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
-    starts = (np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]) * step[owner]
-    return owner, np.stack([starts, np.minimum(starts + room[owner], lengths[owner])], axis=1).astype(np.int32)
+    overflow = np.maximum(lengths - room, 0)
+    counts = 1 + (overflow + step - 1) // step
+    window_question = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+    starts = (np.arange(len(window_question)) - (np.cumsum(counts) - counts)[window_question]) * step[window_question]
+    return window_question, np.stack(
+        [starts, np.minimum(starts + room[window_question], lengths[window_question])], axis=1
+    ).astype(np.int32)

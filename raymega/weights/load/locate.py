@@ -2,7 +2,7 @@
 
 import os
 
-from raymega.config.locate import existing_place
+from raymega.config.locate import existing_path
 from raymega.errors import CheckpointError
 from raymega.storage.paths import StoragePath, storage_path
 from raymega.weights.load import hub
@@ -16,7 +16,7 @@ _FILE_ENDINGS = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
 
 def anchored(spec: str) -> str:
     """Return an address that holds in any working folder. A hub name is one already."""
-    return str(existing_place(spec) or spec)
+    return str(existing_path(spec) or spec)
 
 
 def open_source(spec: str) -> SourceModel:

@@ -16,7 +16,7 @@ from raymega.data.lines import TOO_LONG, UndecodableLine, numbered_lines
 from raymega.errors import ConfigError, DataError
 from raymega.prepare.options import Format, PrepareOptions
 from raymega.prepare.readers import choose_document_rule, read_json_lines, read_parquet, read_plain_text, read_table
-from raymega.prepare.rows import EMPTY, Document, Row, Skip, Source
+from raymega.prepare.rows import EMPTY, Document, InputFile, Row, Skip
 from raymega.storage.text import HEAD_SIZE, open_text
 
 _FORMATS: dict[str, Format] = {
@@ -42,7 +42,7 @@ _TRIAL_ROWS = 100
 _ENCODING_REMEDY = "save it as UTF-8, or set --encoding (utf-16-le, for one)"
 
 
-def find_sources(options: PrepareOptions) -> tuple[list[Source], list[str]]:
+def find_input_files(options: PrepareOptions) -> tuple[list[InputFile], list[str]]:
     """Return the files to read, in order, and notes for the user. Each is tried, so a bad one is refused now."""
     paths: list[Path] = []
     notes = []
@@ -54,44 +54,44 @@ def find_sources(options: PrepareOptions) -> tuple[list[Source], list[str]]:
                 f"left out {len(ignored)} file(s) of unknown type in {given}, such as {ignored[0].name}; "
                 "--format reads them all"
             )
-    sources = [_describe(path, options) for path in paths]
-    _check_options_apply(options, {source.format for source in sources})
-    empty = [source.path for source in sources if not _has_text(source)]
-    if len(empty) == len(sources):
+    input_files = [_describe(path, options) for path in paths]
+    _check_options_apply(options, {input_file.format for input_file in input_files})
+    empty = [input_file.path for input_file in input_files if not _has_text(input_file)]
+    if len(empty) == len(input_files):
         raise DataError(f"there is no text in {', '.join(options.inputs[:3])}")
     if empty:
         notes.append(f"{len(empty)} file(s) hold no text, such as {empty[0]}")
-    return sources, notes
+    return input_files, notes
 
 
 class RowStream:
-    """The rows of all sources, in order. `bytes_read` tells how far iteration has come."""
+    """The rows of all input files, in order. `bytes_read` tells how far iteration has come."""
 
-    def __init__(self, sources: Sequence[Source]) -> None:
-        self._sources = sources
+    def __init__(self, input_files: Sequence[InputFile]) -> None:
+        self._input_files = input_files
         self._finished_bytes = 0
         self._file: IO[bytes] | None = None
-        self.total_bytes = sum(source.size for source in sources)
+        self.total_bytes = sum(input_file.size for input_file in input_files)
 
     @property
     def bytes_read(self) -> int:
         return self._finished_bytes + (self._file.tell() if self._file else 0)
 
     def __iter__(self) -> Generator[tuple[str, Row]]:
-        for source in self._sources:
-            with _opened(source.path) as (self._file, stream):
-                for row in _read_rows(source, stream):
-                    yield source.path, row
+        for input_file in self._input_files:
+            with _opened(input_file.path) as (self._file, stream):
+                for row in _read_rows(input_file, stream):
+                    yield input_file.path, row
             self._file = None
-            self._finished_bytes += source.size
+            self._finished_bytes += input_file.size
 
 
-def _read_rows(source: Source, stream: IO[bytes]) -> Iterator[Row]:
-    if source.format == "parquet":
-        yield from read_parquet(source, stream)
+def _read_rows(input_file: InputFile, stream: IO[bytes]) -> Iterator[Row]:
+    if input_file.format == "parquet":
+        yield from read_parquet(input_file, stream)
     else:
-        with open_text(stream, source.encoding) as text:
-            yield from _LINE_READERS[source.format](source, numbered_lines(text))
+        with open_text(stream, input_file.encoding) as text:
+            yield from _LINE_READERS[input_file.format](input_file, numbered_lines(text))
 
 
 @contextmanager
@@ -100,7 +100,8 @@ def _opened(path: str) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
     try:
         with open(path, "rb") as file:
             gzipped = file.peek(2)[:2] == b"\x1f\x8b"
-            yield file, cast(IO[bytes], gzip.GzipFile(fileobj=file)) if gzipped else file
+            stream = cast(IO[bytes], gzip.GzipFile(fileobj=file)) if gzipped else file
+            yield file, stream
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise DataError(f"{path} is a truncated or damaged gzip file ({error}); fetch it again") from None
     except UnicodeError as error:
@@ -116,7 +117,8 @@ def _expand(path: Path, *, any_name: bool) -> tuple[list[Path], list[Path]]:
         return [path], []
     if not os.path.exists(path):
         near = difflib.get_close_matches(path.name, [entry.name for entry in path.parent.glob("*")], 1)
-        raise DataError(f"input {path} does not exist" + (f"; did you mean {path.parent / near[0]}?" if near else ""))
+        hint = f"; did you mean {path.parent / near[0]}?" if near else ""
+        raise DataError(f"input {path} does not exist{hint}")
     if not path.is_dir():
         raise DataError(f"input {path} is a pipe or device, but is read more than once; save it to a file first")
     files = list(_walk(path, frozenset()))
@@ -147,7 +149,7 @@ def _suffix(path: Path) -> str:
     return Path(re.sub(r"\.gz(ip)?$", "", path.name.lower())).suffix
 
 
-def _describe(path: Path, options: PrepareOptions) -> Source:
+def _describe(path: Path, options: PrepareOptions) -> InputFile:
     encoding = options.encoding or "utf-8"
     with _opened(str(path)) as (_, stream):
         head = stream.read(HEAD_SIZE)
@@ -160,11 +162,11 @@ def _describe(path: Path, options: PrepareOptions) -> Source:
         _refuse_binary(path, start)
         if file_format is None:
             file_format = "jsonl" if re.match(r'\s*\{\s*"[^"\n]*"\s*:', start) else "text"
-    source = Source(str(path), size, file_format, encoding, options.text_key or "text")
+    input_file = InputFile(str(path), size, file_format, encoding, options.text_key or "text")
     if file_format != "text":
-        return source
+        return input_file
     with _opened(str(path)) as (_, stream), open_text(stream, encoding) as text:
-        return replace(source, documents=options.documents or choose_document_rule(numbered_lines(text)))
+        return replace(input_file, documents=options.documents or choose_document_rule(numbered_lines(text)))
 
 
 def _known_format(path: Path, head: bytes) -> Format | None:
@@ -204,11 +206,11 @@ def _check_options_apply(options: PrepareOptions, formats: set[Format]) -> None:
         raise ConfigError("--encoding is not for Parquet, whose text is always UTF-8")
 
 
-def _has_text(source: Source) -> bool:
+def _has_text(input_file: InputFile) -> bool:
     """Try the start of a file. If every row there is bad, the fault lies with the file and not with a row."""
     faults: list[Skip] = []
     tried = 0
-    with closing(iter(RowStream([source]))) as rows:
+    with closing(iter(RowStream([input_file]))) as rows:
         for _, row in islice(rows, _TRIAL_ROWS):
             if isinstance(row, Document):
                 return True
@@ -218,6 +220,6 @@ def _has_text(source: Source) -> bool:
             if row.reason.startswith(TOO_LONG):
                 break
     if faults:
-        unit = "row" if source.format == "parquet" else "line"
-        raise DataError(f"{source.path}, {unit} {faults[0].line}: {faults[0].reason}")
+        unit = "row" if input_file.format == "parquet" else "line"
+        raise DataError(f"{input_file.path}, {unit} {faults[0].line}: {faults[0].reason}")
     return tried == _TRIAL_ROWS
