@@ -160,8 +160,8 @@ def _slide(lengths: Ints, room: Ints, stride: int) -> tuple[Ints, Ints]:
     step = np.minimum(room, stride)
     overflow = np.maximum(lengths - room, 0)
     counts = 1 + (overflow + step - 1) // step
-    window_question = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
-    starts = (np.arange(len(window_question)) - (np.cumsum(counts) - counts)[window_question]) * step[window_question]
-    return window_question, np.stack(
-        [starts, np.minimum(starts + room[window_question], lengths[window_question])], axis=1
-    ).astype(np.int32)
+    question = np.repeat(np.arange(len(counts), dtype=np.int32), counts)  # [windows]
+    first_window = np.cumsum(counts) - counts  # [questions]
+    starts = (np.arange(len(question)) - first_window[question]) * step[question]
+    stops = np.minimum(starts + room[question], lengths[question])
+    return question, np.stack([starts, stops], axis=1).astype(np.int32)
