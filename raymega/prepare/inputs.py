@@ -182,12 +182,10 @@ def _refuse_foreign(path: Path, head: bytes) -> None:
 def _refuse_binary(path: Path, start: str) -> None:
     """Text may have a stray control character, but not many, and no NUL beside bytes that do not decode."""
     controls = list(re.finditer("[\0-\x08]", start))
-    if "\0" not in start:
-        allowed = max(2, len(start) // 100)
-    elif "\ufffd" in start:
+    allowed = max(2, len(start) // 100)
+    num_nuls = start.count("\0")
+    if num_nuls and ("\ufffd" in start or num_nuls > len(start) / 4):  # the latter, for a file of a few bytes
         allowed = 0
-    else:
-        allowed = len(start) // 100
     if len(controls) > allowed:
         line = start.count("\n", 0, controls[0].start()) + 1
         raise DataError(

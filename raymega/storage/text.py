@@ -11,7 +11,7 @@ from raymega.errors import StorageDown, UserError
 from raymega.storage.paths import object_path
 
 HEAD_SIZE = 4096  # how much of a stream is looked at to explain a refusal
-HAS_NUL = "a NUL character, so this is a binary file, such as token ids, or UTF-16 with no byte-order mark"
+HAS_NUL = "a NUL character, which suggests a binary file, such as token ids, or UTF-16 with no byte-order mark"
 
 # The library knows more marks, but UTF-7's is also ordinary text.
 _MARKS = ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
@@ -52,7 +52,7 @@ def encoding_name(error: UnicodeDecodeError) -> str:
 
 
 def _nul_error(name: str, line: int) -> UserError:
-    return UserError(f"{name}, line {line}: {HAS_NUL}; give the right file, or save this one as UTF-8")
+    return UserError(f"{name}, line {line}: {HAS_NUL}; give the right file, or save this one as UTF-8 with no NUL")
 
 
 def read_bytes(path: str | os.PathLike[str], *, limit: int, what: str) -> bytes:

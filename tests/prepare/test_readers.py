@@ -105,7 +105,7 @@ def test_unmarked_utf_16_needs_its_byte_order(read):
 
 
 def test_a_stray_nul_does_not_make_text_binary(read):
-    assert read("a.txt", "a\0b\n" + "c\n" * 100) == ["a\0b", *["c"] * 100]
+    assert read("a.txt", "a\0b\nc\n") == ["a\0b", "c"]
 
 
 def test_past_the_limit_a_row_is_skipped_or_the_file_refused(read):
