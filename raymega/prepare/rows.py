@@ -12,13 +12,13 @@ BAD_ENCODING = "not valid Unicode; if the file is not UTF-8, set --encoding (cp1
 
 
 @dataclass(frozen=True)
-class Source:
+class InputFile:
     """An input file, and how to read it."""
 
     path: str
     size: int
     format: Format
-    encoding: str
+    encoding: str  # unless the file has a byte-order mark
     text_key: str
     documents: DocumentRule = "line"
 

@@ -7,10 +7,10 @@ import pytest
 
 from raymega.data.lines import MAX_CHARACTERS
 from raymega.errors import UserError
+from raymega.prepare.inputs import RowStream, find_input_files
 from raymega.prepare.options import PrepareOptions
 from raymega.prepare.rows import Document
 from raymega.prepare.sentences import split_sentences
-from raymega.prepare.sources import RowStream, find_sources
 
 TEXTS = ['Un café, "noir"; merci.', "Two\nlines\u2028here", "日本"]
 JSONL = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
@@ -28,14 +28,14 @@ def read(tmp_path):
     def read(name, content=None, **options):
         if content is not None:
             (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        sources, _ = find_sources(PrepareOptions(inputs=(str(tmp_path / name),), out="x", tokenizer="x", **options))
+        sources, _ = find_input_files(PrepareOptions(inputs=(str(tmp_path / name),), out="x", tokenizer="x", **options))
         return [row.text if isinstance(row, Document) else tuple(row) for _, row in RowStream(sources)]
 
     return read
 
 
 @pytest.mark.parametrize("suffix", CLEAN)
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_encodings_line_ends_and_gzip_change_nothing(read, suffix, encoding):
     for ending in ("\n", "\r\n", "\r"):
         content = f"\n{CLEAN[suffix]}\n\n".replace("\n", ending).encode(encoding)
@@ -87,6 +87,25 @@ def test_a_legacy_encoding_is_named_and_can_be_set(read):
     content = "tea\ncafé\n".encode("cp1252")
     assert "--encoding" in read("a.txt", content)[1][1]
     assert read("a.txt", content, encoding="cp1252") == ["tea", "café"]
+
+
+@pytest.mark.parametrize("suffix", CLEAN)
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be", "gb18030", "utf-7"])
+def test_any_codec_can_be_named(read, suffix, encoding):
+    assert read(f"a.{suffix}", CLEAN[suffix].encode(encoding), encoding=encoding) == TEXTS
+
+
+def test_a_byte_order_mark_wins_over_the_option(read):
+    assert read("a.txt", "café\n".encode("utf-16"), encoding="cp1252") == ["café"]
+
+
+def test_unmarked_utf_16_needs_its_byte_order(read):
+    with pytest.raises(UserError, match=r"a\.txt.*--encoding \(utf-16-le"):
+        read("a.txt", "café\n".encode("utf-16-be"), encoding="utf-16")
+
+
+def test_a_stray_nul_does_not_make_text_binary(read):
+    assert read("a.txt", "a\0b\nc\n") == ["a\0b", "c"]
 
 
 def test_past_the_limit_a_row_is_skipped_or_the_file_refused(read):
