@@ -24,7 +24,7 @@ _USUAL_GPU = "A100-80GB"
 
 
 @dataclass(frozen=True)
-class Corpus:
+class CorpusUse:
     path: str
     samples: int | None  # that the run takes from it; None if that depends on data that is not there
     passes: float | None
@@ -40,7 +40,7 @@ class Plan:
     samples: int
     tokens: int
     flops: float
-    corpora: list[Corpus]
+    corpora: list[CorpusUse]
     checkpoint_bytes: int
     workers: int
     device: Device
@@ -146,16 +146,16 @@ def _choose_devices(config: Config, devices: str | None) -> tuple[Config, Device
     return replace(config, cluster=replace(config.cluster, workers=count)), device, []
 
 
-def _corpora(config: Config, job: Job, samples: int) -> list[Corpus]:
+def _corpora(config: Config, job: Job, samples: int) -> list[CorpusUse]:
     paths, weights, train = config.data.paths, config.data.weights, job.data.train
     if not isinstance(train, Stream):
         shares = weights or ((1.0,) if len(paths) == 1 else ())
         counts = [round(samples * share / sum(shares)) for share in shares]
-        return [Corpus(path, counts[number] if counts else None, None) for number, path in enumerate(paths)]
+        return [CorpusUse(path, counts[number] if counts else None, None) for number, path in enumerate(paths)]
     if len(train.sources) != len(paths):  # the task made one source of all its files
-        return [Corpus(", ".join(paths), samples, samples / train.size)]
+        return [CorpusUse(", ".join(paths), samples, samples / train.size)]
     return [
-        Corpus(path, taken, taken / source.size if source else 0.0)
+        CorpusUse(path, taken, taken / source.size if source else 0.0)
         for path, taken, source in zip(paths, train.taken(samples), train.sources, strict=True)
     ]
 

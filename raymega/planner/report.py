@@ -6,7 +6,7 @@ from raymega.config.schema import LayoutConfig
 from raymega.display import format_bytes, format_duration, format_table
 from raymega.job.memory import USABLE
 from raymega.planner.cost import Cost
-from raymega.planner.plan import Corpus, Plan
+from raymega.planner.plan import CorpusUse, Plan
 
 _SHOWN_LAYOUTS = 8
 
@@ -37,7 +37,7 @@ def _job(plan: Plan) -> list[str]:
     )
 
 
-def _corpus(corpus: Corpus) -> str:
+def _corpus(corpus: CorpusUse) -> str:
     passes = "passes unknown" if corpus.passes is None else f"{corpus.passes:,.2f} passes"
     return f"{corpus.path}: {passes}" + ("" if corpus.samples is None else f", {corpus.samples:,} samples")
 

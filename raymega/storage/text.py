@@ -1,8 +1,6 @@
-"""The one way in which users' bytes become text: by the byte-order mark, or else in the given encoding.
+"""The one way in which users' bytes become text: by the byte-order mark, or else in the given encoding."""
 
-Nothing is guessed. `sniffbom` is imported on first use, so that the training core imports without it.
-"""
-
+import io
 import os
 from typing import IO
 
@@ -13,23 +11,27 @@ from raymega.storage.paths import object_path
 HEAD_SIZE = 4096  # how much of a stream is looked at to explain a refusal
 HAS_NUL = "a NUL character, which suggests a binary file, such as token ids, or UTF-16 with no byte-order mark"
 
-# The library knows more marks, but UTF-7's is also ordinary text.
-_MARKS = ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
+# For each mark that counts, the codec that drops it. The library knows more, but UTF-7's is also ordinary text.
+_CODECS: dict[str | None, str] = {"utf_8": "utf-8-sig", "utf_16": "utf-16", "utf_32": "utf-32"}
+
+
+def _codec(head: bytes, unmarked: str) -> str:
+    from charset_normalizer.utils import identify_sig_or_bom  # it reads the mark alone, and guesses nothing
+
+    return _CODECS.get(identify_sig_or_bom(head)[0], unmarked)
 
 
 def open_text(stream: IO[bytes], encoding: str = "utf-8", errors: str = "surrogateescape") -> IO[str]:
     """Wrap a stream, which is closed with the result. By default bad bytes become lone surrogates, to check by line."""
-    import sniffbom
-
-    return sniffbom.text_stream(stream, encoding, errors=errors, among=_MARKS)
+    codec = _codec(stream.read(4), encoding)
+    stream.seek(0)
+    return io.TextIOWrapper(stream, codec, errors)
 
 
 def decode_text(data: bytes, name: str) -> str:
     """Return a whole file's text, with every line ending turned into `\\n`. Messages call the file `name`."""
-    import sniffbom
-
     try:
-        text = sniffbom.decode(data, among=_MARKS)
+        text = data.decode(_codec(data, "utf-8"))
     except UnicodeDecodeError as error:
         if error.encoding == "utf-8" and b"\0" in data:
             raise _nul_error(name, data.count(b"\n", 0, data.index(b"\0")) + 1) from None
