@@ -15,7 +15,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from raymega.job.messages import Metrics
-from raymega.launch.opening import open_run
+from raymega.launch.driver.open_run import open_run
 from tests.driving import LOADED, line, write_part
 from tests.tiny import tiny_job, write_corpus
 

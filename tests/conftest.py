@@ -6,7 +6,7 @@ import uuid
 
 import pytest
 
-from raymega.launch.ray.private import PRIVACY_SETTINGS
+from raymega.launch.ray.isolation import PRIVACY_SETTINGS
 from raymega.launch.ray.session import ray_session
 from raymega.storage.paths import storage_path
 from tests.processes import SUITE_SETTINGS

@@ -18,7 +18,8 @@ def line(step):
 def write_part(run, start, step, whole=1):
     """Write the one rank's file, and return its message. It holds the first of a tensor's `whole` values."""
     file = Store(run.dir).rank_file(step, start.token, 0)
-    file.write(data := bytes(8))
+    data = bytes(8)
+    file.write(data)
     tensors = {"w": StoredTensor([whole], "F64", [Stored([0], [1], file.name, 0, 8, zlib.crc32(data))])}
     return ShardWritten(Progress(step), 0, 1, file.name, 8, tensors, 0, 0)
 

@@ -32,13 +32,14 @@ class Faulty(Gpt):
         data = super().load(config)
         return replace(data, train=_Numbered(data.train))
 
-    def head(self, model, tensor, kernels):
-        head = super().head(model, tensor, kernels)
-        head.register_forward_hook(self._strike)
+    def head(self, arch, tp_group, kernels):
+        head = super().head(arch, tp_group, kernels)
+        head.register_forward_hook(self._inject)
         return head
 
-    def _strike(self, head, args, scores):
-        fields, rank = args[2].fields, dist.get_rank() if dist.is_initialized() else 0
+    def _inject(self, head, args, scores):
+        fields = args[2].fields
+        rank = dist.get_rank() if dist.is_initialized() else 0
         if (
             rank != self.rank
             or "index" not in fields
@@ -115,10 +116,10 @@ class _Lopsided(_Numbered):
 class SlowDisk(Faulty):
     """As `Faulty`, and every save takes eight seconds or more."""
 
-    def head(self, model, tensor, kernels):
+    def head(self, arch, tp_group, kernels):
         write = tensors._write
         tensors._write = lambda *args: time.sleep(0.1) or write(*args)
-        return super().head(model, tensor, kernels)
+        return super().head(arch, tp_group, kernels)
 
 
 @dataclass(frozen=True)
@@ -128,13 +129,13 @@ class Asynchronous(Gpt):
     once: str
     dies: bool = False
 
-    def head(self, model, tensor, kernels):
-        head = super().head(model, tensor, kernels)
+    def head(self, arch, tp_group, kernels):
+        head = super().head(arch, tp_group, kernels)
         if not Path(self.once).exists():
-            head.register_forward_hook(self._strike)
+            head.register_forward_hook(self._inject)
         return head
 
-    def _strike(self, *_):
+    def _inject(self, *_):
         Path(self.once).touch()
         if dist.get_rank() != 1:
             dist.all_reduce(torch.ones(1), async_op=True)
@@ -178,18 +179,19 @@ class BadGpu(Gpt):
 
     def __setstate__(self, state):
         vars(self).update(state)
-        if (rank := sys.modules.get("raymega.launch.rank.main")) and not isinstance(rank._train, partial):
-            rank._train = partial(self._train, rank._train)
+        rank_module = sys.modules.get("raymega.launch.rank.main")
+        if rank_module and not isinstance(rank_module._train, partial):
+            rank_module._train = partial(self._train, rank_module._train)
 
-    def _train(self, train, job, launch, address, gpu, *rest):
-        if os.environ["CUDA_VISIBLE_DEVICES"].split(",")[gpu] == "1" and Path(self.broken).exists():
+    def _train(self, train, job, setup, *rest):
+        if os.environ["CUDA_VISIBLE_DEVICES"].split(",")[setup.gpu_index] == "1" and Path(self.broken).exists():
             raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
-        return train(job, launch, address, None, *rest)
+        return train(job, replace(setup, gpu_index=None), *rest)
 
 
 @dataclass(frozen=True)
 class KilledForMemory(Faulty):
-    """As `Faulty`, and the hosts find that the kernel has killed one process for memory once `once` exists."""
+    """As `Faulty`, and the workers find that the kernel has killed one process for memory once `once` exists."""
 
     def __setstate__(self, state):
         vars(self).update(state)
@@ -198,19 +200,20 @@ class KilledForMemory(Faulty):
 
 
 @dataclass(frozen=True)
-class BuggyHost(Gpt):
+class BuggyWorker(Gpt):
     """Until `once` exists, the thread that relays a rank's messages raises."""
 
     once: str
 
     def __setstate__(self, state):
         vars(self).update(state)
-        if (host := sys.modules.get("raymega.launch.worker.main")) and not Path(self.once).exists():
-            host._Host._relay = self.broken_relay
+        worker_module = sys.modules.get("raymega.launch.worker.main")
+        if worker_module and not Path(self.once).exists():
+            worker_module.Worker._relay = self.broken_relay
 
     def broken_relay(self, *_):
         Path(self.once).touch()
-        raise ZeroDivisionError("a bug in the host")
+        raise ZeroDivisionError("a bug in the worker")
 
 
 class MissingInterface(Gpt):

@@ -32,10 +32,11 @@ def user_environment(home):
 def wait_until(condition, seconds=120):
     """Return the first true value of `condition()`. The limit only keeps a broken test from hanging."""
     deadline = time.monotonic() + seconds
-    while not (value := condition()):
+    while True:
+        if value := condition():
+            return value
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.05)
-    return value
 
 
 class Watched:
@@ -79,8 +80,10 @@ class Watched:
         for process in self.survivors():
             with suppress(psutil.Error):
                 self.commands[process] = " ".join(process.cmdline()) or self.commands.get(process, "")
-                if process.name() in ("raylet", "gcs_server") and (environment := process.environ()):
-                    self.environments[process.name()] = environment
+                if process.name() in ("raylet", "gcs_server"):
+                    environment = process.environ()
+                    if environment:  # it is empty once the process is exiting
+                        self.environments[process.name()] = environment
                 for connection in process.net_connections("inet"):
                     if connection.status == psutil.CONN_LISTEN:
                         self.listeners.add(connection.laddr)

@@ -35,13 +35,15 @@ def on_ranks(size, function, *args, **kwargs):
         store = dist.TCPStore(
             "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=server.detach()
         )
-    pipes, processes = [_CONTEXT.Pipe(False) for _ in range(size)], []
+    pipes = [_CONTEXT.Pipe(False) for _ in range(size)]
+    processes = []
     for rank, (_, writer) in enumerate(pipes):
         processes.append(_CONTEXT.Process(target=_main, args=(rank, size, store.port, writer, function, args, kwargs)))
         processes[-1].start()
         writer.close()
     try:
-        results, waiting = {}, {reader: rank for rank, (reader, _) in enumerate(pipes)}
+        results = {}
+        waiting = {reader: rank for rank, (reader, _) in enumerate(pipes)}
         while waiting:
             for reader in multiprocessing.connection.wait(list(waiting)):
                 result, error, text = torch.load(io.BytesIO(reader.recv_bytes()), weights_only=False)
@@ -79,6 +81,7 @@ def _main(rank, size, port, writer, function, args, kwargs):
         outcome = (function(*args, **kwargs), None, "")
     except Exception as error:
         outcome = (None, error, traceback.format_exc())
-    torch.save(outcome, buffer := io.BytesIO())
+    buffer = io.BytesIO()
+    torch.save(outcome, buffer)
     writer.send_bytes(buffer.getvalue())
     signal.pause()  # leaving early would break a collective that a peer is still finishing

@@ -34,7 +34,7 @@ class BuilderTraceback(Exception):
 
 
 @dataclass(frozen=True)
-class _Failure:
+class _BuildFailure:
     error: BaseException | None  # None if pickling would change it
     traceback: str
 
@@ -43,20 +43,22 @@ class BatchBuilder:
     """A forked process that lives while the `with` block does.
 
     Enter the block before starting CUDA, a process group or any thread: a fork copies their locks and sockets, but not
-    the threads that own them. The process unpickles datasets of its own, since inherited ones would share the places in
-    their open files with the rank's.
+    the threads that own them. The process unpickles datasets of its own, since inherited ones would share the offsets
+    in their open files with the rank's.
     """
 
     def __init__(self, job: Job, pickled_job: bytes) -> None:
-        self._job, self._pickled_job, self._lock = job, pickled_job, threading.Lock()
+        self._job = job
+        self._pickled_job = pickled_job
+        self._lock = threading.Lock()
 
     def __enter__(self) -> "BatchBuilder":
         context = multiprocessing.get_context("fork")
-        self._connection, theirs = context.Pipe()
-        arguments = (self._pickled_job, theirs, self._connection)
+        self._connection, child_end = context.Pipe()
+        arguments = (self._pickled_job, child_end, self._connection)
         self._process = context.Process(target=_serve, args=arguments, name="raymega-data")
         self._process.start()
-        theirs.close()
+        child_end.close()
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -64,20 +66,20 @@ class BatchBuilder:
         self._process.join()
 
     def build(self, request: BatchRequest) -> list[MicroBatch]:
-        """Callable from any thread. It waits without holding the interpreter."""
+        """Return the request's micro-batches. Any thread may call this, and it waits without holding the GIL."""
         with self._lock:
             try:
                 self._connection.send(request)
                 reply = self._connection.recv()
             except (EOFError, OSError):
-                raise ChildProcessError(f"the process that builds batches ended with {self._ending()}") from None
-        if not isinstance(reply, _Failure):
+                raise ChildProcessError(f"the process that builds batches ended with {self._exit_reason()}") from None
+        if not isinstance(reply, _BuildFailure):
             return reply
         if reply.error is None:
             return build_batches(self._job, request)  # samples are pure functions, so this raises the same error
         raise reply.error from BuilderTraceback(f"\n{reply.traceback}")
 
-    def _ending(self) -> str:
+    def _exit_reason(self) -> str:
         self._process.join()
         code = self._process.exitcode
         return signal.Signals(-code).name if code is not None and code < 0 else f"status {code}"
@@ -123,7 +125,7 @@ def _reply(job: Job, request: BatchRequest) -> bytes:
     try:
         return pickle.dumps(build_batches(job, request))
     except BaseException as error:
-        return pickle.dumps(_Failure(error if _survives_pickling(error) else None, traceback.format_exc()))
+        return pickle.dumps(_BuildFailure(error if _survives_pickling(error) else None, traceback.format_exc()))
 
 
 def _survives_pickling(error: BaseException) -> bool:

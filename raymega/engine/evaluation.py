@@ -17,25 +17,28 @@ from raymega.job.messages import File, Heartbeat, Link, Metrics, finite, loss_na
 
 def evaluate(engine: Engine, dataset: Dataset, load: Load, step: int, link: Link) -> None:
     """Send the evaluation's line, and any files. Collective over the world."""
-    began, config, world = time.perf_counter(), engine.job.config, engine.mesh.world
+    began = time.perf_counter()
+    config, world = engine.job.config, engine.mesh.world
     samples = range(dataset.size if isinstance(dataset, Scorable) else min(dataset.size, config.run.eval_samples))
-    size = max(config.train.global_batch, engine.splitter.num_replicas)
+    batch_size = max(config.train.global_batch, engine.splitter.num_replicas)
 
     def batches() -> Iterator[MicroBatch]:
-        for first in samples[::size]:
-            yield from load(samples[first : first + size])
+        for first in samples[::batch_size]:
+            yield from load(samples[first : first + batch_size])
             link.send(Heartbeat())
 
     losses, predictions = engine.evaluate(prefetch(batches()))
-    parts: list[Any] = [predictions] * world.size
+    gathered: list[Any] = [predictions] * world.size
     if isinstance(dataset, Scorable) and world.size > 1:
-        dist.gather_object(predictions, parts if world.rank == 0 else None)
+        dist.gather_object(predictions, gathered if world.rank == 0 else None)
     if world.rank != 0:
         return
     record: dict[str, Any] = {"step": step, "valid_loss": finite(total_loss(losses) if losses else math.nan)}
     record |= {f"valid_{loss_name(term)}": finite(loss) for term, loss in losses.items()}
     if isinstance(dataset, Scorable):
-        merged = {index: prediction for part in parts for index, prediction in part.items()}
+        merged = {}
+        for rank_predictions in gathered:
+            merged.update(rank_predictions)
         scored = dataset.score([merged[index] for index in samples])
         if taken := scored.metrics.keys() & {"loss", "step", "time", "eval_seconds"}:
             raise ConfigError(f"the task reports a metric named {min(taken)}, a name that the record uses; rename it")

@@ -42,8 +42,10 @@ def cause_of(error: BaseException) -> Cause:
         return "peer"
     if isinstance(error, ChildProcessError):
         return "builder"
-    of_the_system = isinstance(error, OSError) and (error.errno is not None or type(error) is OSError)  # or pyarrow's
-    return "unreachable" if of_the_system else "error"
+    # The system's errors have an errno. pyarrow's are plain OSErrors with none.
+    if isinstance(error, OSError) and (error.errno is not None or type(error) is OSError):
+        return "unreachable"
+    return "error"
 
 
 def explain(error: BaseException) -> RaymegaError | None:

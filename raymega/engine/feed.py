@@ -28,12 +28,12 @@ class BatchRequest:
     splitter: BatchSplitter
     samples: range  # of the whole global batch
     replay: Replay | None = None
-    micro_batches: tuple[int, int | None] = (0, None)  # the first of the share's, and one past the last
+    micro_batches: tuple[int, int | None] = (0, None)  # the first of this replica's, and one past the last
 
 
 Build = Callable[[BatchRequest], list[MicroBatch]]
 Load = Callable[[range], list[MicroBatch]]  # from a global batch's samples to this replica's micro-batches
-# Given a way to load, the rank's share and the steps to come, yields their data in order.
+# Given a way to load, the rank's splitter and the steps to come, yields their data in order.
 Feed = Callable[[Load, BatchSplitter, Iterable[tuple[int, range]]], Iterator[StepData]]
 
 
@@ -51,6 +51,7 @@ def local_feed(load: Load, splitter: BatchSplitter, steps: Iterable[tuple[int, r
 
 def prefetch(items: Iterable[T], depth: int = 2) -> Generator[T, None, None]:
     """Yield `items`, which another thread fetches up to `depth` ahead. Its errors are raised here."""
+    # An item is wrapped in a tuple, to tell it from an error and from the None that ends the queue.
     ready: queue.Queue[tuple[T] | BaseException | None] = queue.Queue(depth)
     closed = threading.Event()
 
@@ -66,10 +67,10 @@ def prefetch(items: Iterable[T], depth: int = 2) -> Generator[T, None, None]:
 
     threading.Thread(target=produce, name="raymega-prefetch", daemon=True).start()
     try:
-        while isinstance(item := ready.get(), tuple):
+        while (item := ready.get()) is not None:
+            if isinstance(item, BaseException):
+                raise item
             yield item[0]
-        if item is not None:
-            raise item
     finally:
         closed.set()
         while not ready.empty():  # frees a producer that waits for room

@@ -19,18 +19,20 @@ class Verdict:
 
 class Guard:
     def __init__(self, config: Config, rollbacks: tuple[tuple[int, int], ...]) -> None:
-        self.config, self.scaling, self.rollbacks = config.train.guard, config.optim.loss_scale, rollbacks
+        self.config = config.train.guard
+        self.scaling = config.optim.loss_scale
+        self.rollbacks = rollbacks
         self.skip_steps = frozenset(config.train.skip_steps)
 
     def judge(self, before: Progress, num_samples: int, loss: float, grad_norm: float) -> Verdict:
         now = replace(before, step=before.step + 1, samples=before.samples + num_samples)
         if now.step in self.skip_steps or any(first <= now.step <= last for first, last in self.rollbacks):
-            return Verdict(now, False)
+            return Verdict(now, apply=False)
         finite = math.isfinite(loss) and math.isfinite(grad_norm)
         if scale := before.loss_scale:
             now = replace(now, loss_scale=scale.after(not finite, self.scaling))
             if not finite and scale.value > self.scaling.minimum:
-                return Verdict(now, False)  # the scale is finding its level
+                return Verdict(now, apply=False)  # the scale is still coming down
         if not finite:
             return self._not_finite(replace(now, bad_steps=now.bad_steps + 1))
         now = replace(now, bad_steps=0)
@@ -38,13 +40,13 @@ class Guard:
 
     def _accept(self, now: Progress, loss: float, note: str = "") -> Verdict:
         recent = (*now.recent_losses, loss)[-self.config.spike_window :] if self.config.spike != "ignore" else ()
-        if scale := now.loss_scale if now.updates == 0 and now.step > 1 else None:
-            note = f"The fp16 loss scale settled at {scale.value:,.10g}, after {now.step - 1} skipped steps."
-        return Verdict(replace(now, updates=now.updates + 1, recent_losses=recent), True, note)
+        if now.loss_scale and now.updates == 0 and now.step > 1:
+            note = f"The fp16 loss scale settled at {now.loss_scale.value:,.10g}, after {now.step - 1} skipped steps."
+        return Verdict(replace(now, updates=now.updates + 1, recent_losses=recent), apply=True, note=note)
 
     def _not_finite(self, now: Progress) -> Verdict:
         if now.bad_steps < self.config.max_skips:
-            return Verdict(now, False, f"Step {now.step} was skipped: its loss or gradient is not finite.")
+            return Verdict(now, apply=False, note=f"Step {now.step} was skipped: its loss or gradient is not finite.")
         problem = f"{now.bad_steps} steps in a row, up to step {now.step}, were not finite"
         if now.loss_scale:
             problem += f", even at the lowest fp16 loss scale ({self.scaling.minimum:g})"
@@ -61,12 +63,13 @@ class Guard:
         if self.config.spike == "ignore" or len(recent) < self.config.spike_window:
             return False
         mean = statistics.fmean(recent)
-        return loss > mean + self.config.spike_sigmas * math.sqrt(statistics.fmean((x - mean) ** 2 for x in recent))
+        deviation = math.sqrt(statistics.fmean((x - mean) ** 2 for x in recent))
+        return loss > mean + self.config.spike_sigmas * deviation
 
     def _spike(self, now: Progress, loss: float) -> Verdict:
         problem = f"The loss spiked to {loss:.4g} at step {now.step}"
         if self.config.spike == "skip" and now.spikes < self.config.max_spikes:
-            return Verdict(replace(now, spikes=now.spikes + 1), False, f"{problem}; the step was skipped.")
+            return Verdict(replace(now, spikes=now.spikes + 1), apply=False, note=f"{problem}; the step was skipped.")
         if self.config.spike == "rollback" and len(self.rollbacks) < self.config.max_rollbacks:
             return self._roll_back(now, now.step, problem)
         limit = "max_spikes" if self.config.spike == "skip" else "max_rollbacks"
@@ -74,4 +77,5 @@ class Guard:
 
     def _roll_back(self, now: Progress, first_bad: int, problem: str) -> Verdict:
         # A replay is exact, so going back only helps if the steps that led to the fault are then left out.
-        return Verdict(now, False, problem, (max(1, first_bad - self.config.rollback_steps), now.step))
+        first = max(1, first_bad - self.config.rollback_steps)
+        return Verdict(now, apply=False, note=problem, leave_out=(first, now.step))

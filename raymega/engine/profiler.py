@@ -21,20 +21,32 @@ _PHASES = ("data", "forward", "backward", "totals", "optimizer", "evaluation", "
 class Profiler:
     """Under Nsight the window gets NVTX ranges and no trace: a GPU serves one profiler at a time."""
 
-    def __init__(self, window: tuple[int, int] | None, nsight: bool, mesh: Mesh, stopwatch: Stopwatch, link: Link):
-        self.window, self.nsight, self.mesh, self.stopwatch, self.link = window, nsight, mesh, stopwatch, link
+    def __init__(
+        self, window: tuple[int, int] | None, nsight: bool, mesh: Mesh, stopwatch: Stopwatch, link: Link
+    ) -> None:
+        self.window = window
+        self.nsight = nsight
+        self.mesh = mesh
+        self.stopwatch = stopwatch
+        self.link = link
         self._trace: Any = None
         self._first: int | None = None  # the step at which tracing began, while it lasts
+        self._began = 0.0
+        self._seconds: Counter[str] = Counter()  # by phase
 
     def before(self, step: int) -> None:
         if self.window is None or self._first is not None or not self.window[0] <= step <= self.window[1]:
             return
         self.stopwatch.take()  # what the step before left
         if not self.nsight:
-            gpu = self.mesh.device.type == "cuda"
-            self._trace = profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * gpu])
+            activities = [ProfilerActivity.CPU]
+            if self.mesh.device.type == "cuda":
+                activities.append(ProfilerActivity.CUDA)
+            self._trace = profile(activities=activities)
             self._trace.start()
-        self._first, self._began, self._seconds = step, time.perf_counter(), Counter[str]()
+        self._first = step
+        self._began = time.perf_counter()
+        self._seconds.clear()
         self.stopwatch.labelled = True
 
     def after(self, step: int, seconds: Mapping[str, float], ending: bool) -> None:
@@ -48,7 +60,8 @@ class Profiler:
             torch.cuda.synchronize()
         self._seconds.update(self.stopwatch.take())
         self._report(self._first, step, time.perf_counter() - self._began)
-        self._first, self.stopwatch.labelled = None, False
+        self._first = None
+        self.stopwatch.labelled = False
 
     def _report(self, first: int, last: int, total: float) -> None:
         seconds: dict[str, float] = {phase: self._seconds[phase] for phase in _PHASES}
@@ -56,9 +69,10 @@ class Profiler:
         seconds["other"] = max(0.0, total - sum(seconds.values()))
         if self._trace is not None:
             self._trace.stop()
-            seconds["communication (within those)"] = self._communication()
+            seconds["communication (within those)"] = self._communication_seconds()
             with tempfile.TemporaryDirectory(prefix="raymega-") as scratch:
-                self._trace.export_chrome_trace(str(file := Path(scratch, "trace.json")))
+                file = Path(scratch, "trace.json")
+                self._trace.export_chrome_trace(str(file))
                 name = f"trace-step-{first:06d}-rank-{self.mesh.world.rank:05d}.json.gz"
                 self.link.send(File(f"profile/{name}", gzip.compress(file.read_bytes(), 1), attach=True))
             self._trace = None
@@ -68,9 +82,10 @@ class Profiler:
             message = "\n".join([f"Where a step went on rank 0, over steps {first} to {last}:", *rows])
             self.link.send(Event("profile", message, {"step": last, "seconds": each}))
 
-    def _communication(self) -> float:
-        gpu, events = self.mesh.device.type == "cuda", self._trace.key_averages()
-        if gpu:
+    def _communication_seconds(self) -> float:
+        events = self._trace.key_averages()
+        if self.mesh.device.type == "cuda":
             return sum(event.device_time_total for event in events if event.key.startswith("nccl:")) / 1e6
         # A send lasts as long as the receive that goes with it.
-        return sum(e.cpu_time_total for e in events if e.key.startswith("gloo:") and e.key != "gloo:send") / 1e6
+        calls = [event for event in events if event.key.startswith("gloo:") and event.key != "gloo:send"]
+        return sum(event.cpu_time_total for event in calls) / 1e6

@@ -1,4 +1,4 @@
-"""Writing this rank's part of a checkpoint, while training goes on."""
+"""Writing this rank's shard of a checkpoint, while training goes on."""
 
 import math
 import time
@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import torch
 
+from raymega.checkpoint.manifest import StoredTensor
 from raymega.checkpoint.store import Store
 from raymega.checkpoint.tensors import write_slices
 from raymega.engine.staging import staging_buffers
@@ -20,50 +21,75 @@ from raymega.storage.retry import with_retries
 
 
 class Saver:
-    """One save is in flight at a time. Ranks exchange nothing: the driver commits when it has every part."""
+    """One save is in flight at a time. Ranks exchange nothing: the driver commits when it has every shard."""
 
     def __init__(self, store: Store, token: str, world: Group, link: Link) -> None:
-        self.store, self.token, self.world, self.link = store, token, world, link
+        self.store = store
+        self.token = token
+        self.world = world
+        self.link = link
         self._writer = ThreadPoolExecutor(1, "raymega-save")
         self._pending: Future[None] | None = None
-        self._copies: dict[str, torch.Tensor] = {}
+        self._staging: dict[str, torch.Tensor] = {}
 
     def save(self, state: Mapping[str, TensorSlice], progress: Progress, background: bool) -> None:
         began = time.perf_counter()
         self.wait()
-        pieces = {name: piece for name, piece in state.items() if piece.owned and piece.data.numel()}
+        slices = {
+            name: tensor_slice
+            for name, tensor_slice in state.items()
+            if tensor_slice.owned and tensor_slice.data.numel()
+        }
         if background:
-            pieces = self._snapshot(pieces)
-            self._pending = self._writer.submit(self._write, pieces, progress, began, time.perf_counter() - began)
+            slices = self._snapshot(slices)
+            self._pending = self._writer.submit(self._write, slices, progress, began, time.perf_counter() - began)
         else:
-            self._write(pieces, progress, began, None)
+            self._write(slices, progress, began, None)
 
     def wait(self) -> None:
         if self._pending is not None:
             self._pending.result()
 
-    def _snapshot(self, pieces: Mapping[str, TensorSlice]) -> dict[str, TensorSlice]:
-        """The buffers are kept: faulting in fresh memory would take longer than the copy."""
-        if not self._copies:
-            self._copies = staging_buffers({name: piece.data for name, piece in pieces.items()})
-        for name, piece in pieces.items():
-            self._copies[name].copy_(piece.data, non_blocking=True)
-        if any(piece.data.is_cuda for piece in pieces.values()):
+    def _snapshot(self, slices: Mapping[str, TensorSlice]) -> dict[str, TensorSlice]:
+        """Copy the slices to host buffers. Those are kept: faulting in fresh memory takes longer than the copy."""
+        if not self._staging:
+            self._staging = staging_buffers({name: tensor_slice.data for name, tensor_slice in slices.items()})
+        for name, tensor_slice in slices.items():
+            self._staging[name].copy_(tensor_slice.data, non_blocking=True)
+        if any(tensor_slice.data.is_cuda for tensor_slice in slices.values()):
             torch.cuda.synchronize()
-        return {name: replace(piece, data=self._copies[name]) for name, piece in pieces.items()}
+        return {name: replace(tensor_slice, data=self._staging[name]) for name, tensor_slice in slices.items()}
 
-    def _write(self, pieces: Mapping[str, TensorSlice], progress: Progress, began: float, stall: float | None) -> None:
-        file, error = self.store.rank_file(progress.step, self.token, self.world.rank), None
-        diverged = False
+    def _write(
+        self, slices: Mapping[str, TensorSlice], progress: Progress, began: float, stall_seconds: float | None
+    ) -> None:
+        """Write the shard and tell the driver. `stall_seconds` is None if training waits for the whole write."""
+        file = self.store.rank_file(progress.step, self.token, self.world.rank)
+
+        def write() -> tuple[int, dict[str, StoredTensor]]:
+            return write_slices(file, slices, lambda: self.link.send(Heartbeat()))
+
         # A background save that waited for the store would hold up the next one, and training with it.
-        wait = math.inf if stall is None else 0
+        retry_seconds = math.inf if stall_seconds is None else 0
+        error = None
+        diverged = False
         try:
-            size, index = with_retries(
-                lambda: write_slices(file, pieces, lambda: self.link.send(Heartbeat())), file, wait
-            )
+            size, tensors = with_retries(write, file, retry_seconds)
         except (OSError, FloatingPointError, LostFolder) as failure:
-            size, index, error, diverged = 0, {}, str(failure), isinstance(failure, FloatingPointError)
+            size, tensors = 0, {}
+            error = str(failure)
+            diverged = isinstance(failure, FloatingPointError)
         seconds = time.perf_counter() - began
-        stall = seconds if stall is None else stall
-        rank, num_ranks = self.world.rank, self.world.size
-        self.link.send(ShardWritten(progress, rank, num_ranks, file.name, size, index, stall, seconds, error, diverged))
+        written = ShardWritten(
+            progress=progress,
+            rank=self.world.rank,
+            num_ranks=self.world.size,
+            file=file.name,
+            size=size,
+            tensors=tensors,
+            stall_seconds=seconds if stall_seconds is None else stall_seconds,
+            seconds=seconds,
+            error=error,
+            diverged=diverged,
+        )
+        self.link.send(written)

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from raymega.integers import round_up
+
 _ALIGNMENT = 64
 
 
@@ -14,7 +16,7 @@ def staging_buffers(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     torch rounds every pinned allocation up to a power of two, which can nearly double a tensor. So the buffers are
     cut from a few blocks whose sizes are powers of two already, the largest buffer first.
     """
-    sizes = {name: -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for name, tensor in tensors.items()}
+    sizes = {name: round_up(tensor.nbytes, _ALIGNMENT) for name, tensor in tensors.items()}
     remaining = sum(sizes.values())
     free: list[Tensor] = []  # the unused end of each block
     buffers = {}

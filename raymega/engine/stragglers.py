@@ -8,18 +8,22 @@ FACTOR = 1.5
 MIN_SECONDS = 0.1
 
 
-class Stragglers:
+class StragglerDetector:
     def __init__(self, num_ranks: int, stage_size: int) -> None:
         self._stage_size = stage_size  # only ranks that hold the same layers can be compared
         self._streaks = [0] * num_ranks
-        self._named: set[int] = set()
+        self._reported: set[int] = set()
 
     def observe(self, seconds: Sequence[float]) -> list[int]:
         """Take each rank's time for data and forward in one step; return the ranks newly found to be slow."""
         for first in range(0, len(seconds), self._stage_size):
-            usual = statistics.median_low(stage := seconds[first : first + self._stage_size])
+            stage = seconds[first : first + self._stage_size]
+            usual = statistics.median_low(stage)
             for rank, own in enumerate(stage, first):
-                self._streaks[rank] = self._streaks[rank] + 1 if own > max(FACTOR * usual, usual + MIN_SECONDS) else 0
-        found = [rank for rank, n in enumerate(self._streaks) if n >= STEPS and rank not in self._named]
-        self._named.update(found)
+                if own > max(FACTOR * usual, usual + MIN_SECONDS):
+                    self._streaks[rank] += 1
+                else:
+                    self._streaks[rank] = 0
+        found = [rank for rank, streak in enumerate(self._streaks) if streak >= STEPS and rank not in self._reported]
+        self._reported.update(found)
         return found

@@ -1,4 +1,7 @@
-"""What passes between the driver, which keeps the run's record, and the ranks, which compute."""
+"""What passes between the driver and the training loop of a rank, under any launcher.
+
+The driver sends a `Start`. The loop sends any number of `Message`s, which `Run.handle` takes, and returns an `Ended`.
+"""
 
 import math
 from dataclasses import dataclass
@@ -33,16 +36,20 @@ class Loaded:
     micro_batch: int  # the largest that a rank will hold
     summary: str
     kernels: dict[str, str]
-    warnings: tuple[str, ...]  # about those; a run gives each once
+    warnings: tuple[str, ...]  # about the kernels; a run gives each once
 
 
 @dataclass(frozen=True)
 class Metrics:
+    """A line for metrics.jsonl."""
+
     record: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Event:
+    """A line for events.jsonl."""
+
     kind: str
     message: str
     details: dict[str, Any]
@@ -50,7 +57,7 @@ class Event:
 
 @dataclass(frozen=True)
 class ShardWritten:
-    """One rank's share of a checkpoint is written, or has failed."""
+    """One rank's shard of a checkpoint is written, or has failed."""
 
     progress: Progress
     rank: int
@@ -66,7 +73,7 @@ class ShardWritten:
 
 @dataclass(frozen=True)
 class File:
-    """For the run folder."""
+    """A file for the driver to write in the run folder."""
 
     name: str
     data: bytes
@@ -116,10 +123,10 @@ def loss_name(term: str) -> str:
 
 
 class Link(Protocol):
-    """A rank's line to the driver. Messages of one rank arrive in order."""
+    """A rank's connection to the driver. Messages of one rank arrive in order."""
 
     def send(self, message: Message) -> None:
-        """Callable from any thread, and never waits for the driver."""
+        """Send from any thread, without waiting for the driver."""
 
     def pause_requested(self) -> bool:
         """Whether to save and end. Ranks may learn of it at different steps."""

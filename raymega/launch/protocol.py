@@ -1,47 +1,118 @@
-"""What the driver and the hosts say to each other. The ranks' own messages travel the same way."""
+"""The messages between the driver, the workers and the ranks on Ray, with a union for each direction.
+
+    driver  --DriverToWorker-->  worker  --WorkerToRank-->  rank
+    driver  <--WorkerToDriver--  worker  <--RankToWorker--  rank
+                 (mailbox)                    (pipe)
+
+Each process dispatches them in one `match`: `driver.dispatch.dispatch`, `worker.main.Worker._dispatch` and
+`rank.main.WorkerLink._dispatch`. What the training loop sends under any launcher is in `raymega.job.messages`.
+"""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from raymega.data.batch import BatchSplitter
 from raymega.errors import RaymegaError, UserError
-from raymega.job.messages import Start
+from raymega.job.messages import Ended, Message, Start
 
 if TYPE_CHECKING:
     from raymega.engine.failures import Cause  # which imports torch
 
-# From the driver.
+# From the driver to a worker.
 
 
 @dataclass(frozen=True)
-class Launch:
+class StartRank:
     start: Start
     rank: int
     num_ranks: int
-    threads: int
+    num_threads: int
     rendezvous: tuple[str, int] | None  # None for rank 0, which opens it
 
 
 @dataclass(frozen=True)
-class Pause:
+class PauseRank:
     """Save and end, at the next step on which the ranks can agree."""
 
 
 @dataclass(frozen=True)
-class Halt:
+class KillRank:
     """End the rank now."""
 
 
 @dataclass(frozen=True)
-class Inspect:
-    """Send the rank's stack, its phase and its counts of collectives."""
+class InspectRank:
+    """Ask for a `RankStack` from the worker, and a `RankActivity` from the rank."""
 
 
-# From a host.
+DriverToWorker = StartRank | PauseRank | KillRank | InspectRank
+
+# From a worker to its rank.
 
 
 @dataclass(frozen=True)
-class Hello:
+class RankSetup:
+    """The first message that a rank gets."""
+
+    pickled_job: bytes
+    request: StartRank
+    address: str  # of the node
+    gpu_index: int | None
+
+
+WorkerToRank = RankSetup | PauseRank | InspectRank
+
+# From a rank to its worker.
+
+
+@dataclass(frozen=True)
+class RendezvousOpened:
+    """Rank 0 listens here for the other ranks."""
+
+    rendezvous: tuple[str, int]
+
+
+@dataclass(frozen=True)
+class RankFailed:
+    summary: str
+    traceback: str
+    cause: "Cause"
+    error: RaymegaError | None = None  # if it needs no traceback
+
+
+@dataclass(frozen=True)
+class RankActivity:
+    phase: str
+    collectives: dict[str, int]  # issued so far, in each group
+
+
+RankToDriver = Message | Ended | RendezvousOpened | RankFailed | RankActivity
+
+
+@dataclass(frozen=True)
+class ForwardToDriver:
+    message: RankToDriver
+    can_wait: bool  # it may be held briefly, to share a delivery with later messages
+
+
+@dataclass(frozen=True)
+class RequestBatches:
+    """Ask the worker to stream this rank's batches from Ray Data, beginning with the step after `step`."""
+
+    splitter: BatchSplitter
+    step: int
+    samples: int
+
+
+RankToWorker = ForwardToDriver | RequestBatches
+
+# From a worker to the driver.
+
+
+@dataclass(frozen=True)
+class WorkerReady:
+    """The worker has started, and has checked its node."""
+
     node: str
     address: str
     cores: int
@@ -55,84 +126,76 @@ class Hello:
 
 
 @dataclass(frozen=True)
-class Refused:
-    """In place of `Hello`: the job has a fault that no other node can make up for."""
+class JobRejected:
+    """Sent in place of `WorkerReady` when the job has a mistake that no other node can make up for."""
 
     error: UserError
 
 
 @dataclass(frozen=True)
-class Launched:
-    pid: int
-
-
-@dataclass(frozen=True)
-class Halting:
-    """The order arrived. A process that holds a GPU can take seconds to go."""
-
-
-@dataclass(frozen=True)
-class Exited:
-    """The last word on a rank."""
-
-    code: int  # negative for a signal
-    halted: bool  # by order
-    output: str  # the end of what it printed
-    out_of_memory: bool = False  # the kernel has just killed a process there for memory
-
-
-@dataclass(frozen=True)
-class Stack:
-    text: str  # empty if the process is frozen
-
-
-@dataclass(frozen=True)
-class Notice:
+class PreemptionNotice:
     """The cloud is about to take this node back."""
 
     reason: str
 
 
 @dataclass(frozen=True)
-class Crashed:
-    """A thread of the host raised, and the host is ending."""
+class WorkerCrashed:
+    """A thread of the worker raised, and the worker is exiting."""
 
     traceback: str
 
 
 @dataclass(frozen=True)
-class Lost:
-    """Said for a host by Ray Train, which found it dead."""
+class WorkerDied:
+    """Sent in a worker's name by Ray Train's controller, which found it dead."""
 
     reason: str
 
 
-# From a rank.
+@dataclass(frozen=True)
+class RankStarted:
+    pid: int
 
 
 @dataclass(frozen=True)
-class Listening:
-    rendezvous: tuple[str, int]
+class KillAcknowledged:
+    """`KillRank` arrived. A process that holds a GPU can take seconds to exit."""
 
 
 @dataclass(frozen=True)
-class Failed:
-    summary: str
-    traceback: str
-    cause: "Cause"
-    error: RaymegaError | None = None  # if it needs no traceback
+class RankExited:
+    """The last message about a rank."""
+
+    code: int  # negative for a signal
+    killed_on_request: bool
+    output: str  # the end of what it printed
+    out_of_memory: bool = False  # the kernel has just killed a process on that node for memory
 
 
 @dataclass(frozen=True)
-class Activity:
-    phase: str
-    collectives: dict[str, int]  # issued so far, in each group
+class RankStack:
+    text: str  # empty if the process is frozen
+
+
+WorkerToDriver = (
+    WorkerReady
+    | JobRejected
+    | PreemptionNotice
+    | WorkerCrashed
+    | WorkerDied
+    | RankStarted
+    | KillAcknowledged
+    | RankExited
+    | RankStack
+    | RankToDriver
+)
 
 
 @dataclass(frozen=True)
-class RequestBatches:
-    """To the rank's own host: stream my batches, from the one after `step`."""
+class Envelope:
+    """A message for the driver, with its origin."""
 
-    splitter: BatchSplitter
-    step: int
-    samples: int
+    worker: str
+    message: WorkerToDriver
+    token: str = ""  # `Start.token` of the rank that it is about; empty if it is about the worker itself

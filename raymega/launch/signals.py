@@ -6,8 +6,9 @@ import threading
 import time
 from collections.abc import Iterator
 
-JOB_ENDINGS = (signal.SIGTERM, signal.SIGHUP)  # which a scheduler or a closed terminal may send to every process
-_ECHO_SECONDS = 1.0  # launchers pass on a signal that the whole process group has already had
+# A scheduler or a closed terminal may send these to every process of a job.
+TERMINATION_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
+_DUPLICATE_SECONDS = 1.0  # launchers pass on a signal that the whole process group has already had
 
 
 class StopRequest:
@@ -20,8 +21,9 @@ class StopRequest:
 
     def ask(self, number: int, _frame: object = None) -> None:
         if not self.requested:
-            self.signal, self._asked_at = number, time.monotonic()
-        elif number == signal.SIGINT and time.monotonic() - self._asked_at > _ECHO_SECONDS:
+            self.signal = number
+            self._asked_at = time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - self._asked_at > _DUPLICATE_SECONDS:
             raise KeyboardInterrupt  # a second Ctrl-C does not wait for the save
 
 
@@ -30,8 +32,9 @@ def stop_on_signals() -> Iterator[StopRequest]:
     stop = StopRequest()
     with contextlib.ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, *JOB_ENDINGS):
+            for number in (signal.SIGINT, *TERMINATION_SIGNALS):
                 if number == signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN:
                     continue  # as under nohup
-                stack.callback(signal.signal, number, signal.signal(number, stop.ask) or signal.SIG_DFL)
+                previous = signal.signal(number, stop.ask)
+                stack.callback(signal.signal, number, previous or signal.SIG_DFL)
         yield stop

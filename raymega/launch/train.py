@@ -11,8 +11,8 @@ from raymega.errors import UserError
 from raymega.job.job import Job, plan_job
 from raymega.job.kernels import check_device
 from raymega.launch.driver.admission import refuse_vanishing
+from raymega.launch.driver.open_run import Parent, open_run
 from raymega.launch.driver.sizing import most_cpus
-from raymega.launch.opening import Parent, open_run
 from raymega.launch.signals import StopRequest, stop_on_signals
 from raymega.run.run import Run, Summary
 from raymega.tasks.task import Task
@@ -37,6 +37,7 @@ def train(
 
 
 def launch(job: Job, reporters: Sequence[Reporter] = (), quiet: bool = False) -> Summary:
+    """Run a planned job under torchrun, if that started this process, and otherwise on Ray."""
     if job.config.cluster.device == "cpu":  # `auto` is known only once the cluster is
         check_device(job.config, gpu=False)
     if under_torchrun():
@@ -60,6 +61,7 @@ def under_torchrun() -> bool:
 def train_on_ray(
     job: Job, stop: StopRequest, reporters: Sequence[Reporter] = (), quiet: bool = False, parent: Parent | None = None
 ) -> Summary:
+    """Be the driver of a run on Ray."""
     with open_run(job, reporters, quiet, parent) as run:
         if not run.is_complete():
             _supervise(run, stop)

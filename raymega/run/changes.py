@@ -7,21 +7,22 @@ from typing import Any
 from raymega.storage.paths import StoragePath
 from raymega.storage.versioned import read_versioned, write_versioned
 
-FILE, VERSION = "changes.json", 1
+FILE = "changes.json"
+VERSION = 1
 
 
 @dataclass(frozen=True)
-class Accepted:
+class AcceptedChange:
     step: int  # the last that was trained without it
     config: dict[str, Any]
     fingerprint: dict[str, str]
 
 
-def read_changes(run_dir: StoragePath) -> list[Accepted]:
-    """Return them in the order of their steps."""
+def read_changes(run_dir: StoragePath) -> list[AcceptedChange]:
+    """Return the accepted changes in the order of their steps."""
 
-    def build(data: dict[str, Any]) -> list[Accepted]:
-        return [Accepted(**change) for change in data["changes"]]
+    def build(data: dict[str, Any]) -> list[AcceptedChange]:
+        return [AcceptedChange(**change) for change in data["changes"]]
 
     try:
         return read_versioned(run_dir / FILE, VERSION, build, "restore it, or delete it to forget those steps")
@@ -29,5 +30,5 @@ def read_changes(run_dir: StoragePath) -> list[Accepted]:
         return []
 
 
-def write_changes(run_dir: StoragePath, changes: Sequence[Accepted]) -> None:
+def write_changes(run_dir: StoragePath, changes: Sequence[AcceptedChange]) -> None:
     write_versioned(run_dir / FILE, VERSION, {"changes": [asdict(change) for change in changes]})

@@ -1,4 +1,4 @@
-"""Turning the ranks' parts into committed checkpoints."""
+"""Turning the ranks' shards into committed checkpoints."""
 
 import time
 from collections import defaultdict
@@ -14,44 +14,53 @@ from raymega.run.record import Recorder
 from raymega.tracking.reporter import Record, scores
 
 
-class Commits:
-    """The metrics are made durable before each commit, so a resumed run's record never has a hole."""
+class CheckpointCommitter:
+    """Commits a checkpoint once every rank has written its shard.
+
+    The metrics are made durable before each commit, so a resumed run's record never has a hole.
+    """
 
     def __init__(self, job: Job, store: Store, recorder: Recorder) -> None:
-        self.job, self.store, self.recorder = job, store, recorder
-        self.last_error, self._evaluated = "", False
+        self.job = job
+        self.store = store
+        self.recorder = recorder
+        self.last_error = ""
+        self._has_evaluated = False
         self.diverged = False  # whether the last save held a value that is not finite
         self.begin("", 0)
 
     def begin(self, token: str, step: int, replay: Replay | None = None) -> None:
-        """Expect parts from a new group of ranks, which starts from `step`."""
-        self.token, self.saved_step = token, step
+        """Expect shards from a new group of ranks, which starts from `step`."""
+        self.token = token
+        self.saved_step = step
         self.config = self.job.during(replay).config
-        self._parts: dict[int, list[ShardWritten]] = defaultdict(list)
+        self._shards: dict[int, list[ShardWritten]] = defaultdict(list)
         self._evaluations: dict[int, Record] = {}
 
     def evaluated(self, record: Record) -> None:
-        run, first = self.job.config.run, not self._evaluated
-        if first and run.keep_best and run.best_metric not in record:
+        """Keep an evaluation's scores for the manifest of its step."""
+        run = self.job.config.run
+        if not self._has_evaluated and run.keep_best and run.best_metric not in record:
             known = ", ".join(scores(record))
             self.recorder.warn("best_metric", f"run.best_metric={run.best_metric} is none of {known}; no best is kept.")
-        self._evaluated = True
+        self._has_evaluated = True
         self._evaluations[record["step"]] = scores(record)
 
-    def add(self, part: ShardWritten) -> None:
-        step = part.progress.step
-        self._parts[step].append(part)
-        if len(self._parts[step]) < part.num_ranks:
-            return
-        parts = sorted(self._parts.pop(step), key=lambda part: part.rank)
-        self.diverged = any(part.diverged for part in parts)
-        errors = [f"rank {part.rank}: {part.error}" for part in parts if part.error]
+    def add(self, shard: ShardWritten) -> None:
+        step = shard.progress.step
+        self._shards[step].append(shard)
+        if len(self._shards[step]) >= shard.num_ranks:
+            self._commit(step, sorted(self._shards.pop(step), key=lambda shard: shard.rank))
+
+    def _commit(self, step: int, shards: list[ShardWritten]) -> None:
+        self.diverged = any(shard.diverged for shard in shards)
+        errors = [f"rank {shard.rank}: {shard.error}" for shard in shards if shard.error]
         try:
             if errors:
                 raise OSError(errors[0])
             self.recorder.sync()
             check_unchanged(self.job.data)
-            folder = self.store.commit(self._manifest(parts), self.token)
+            folder = self.store.commit(self._manifest(shards), self.token)
         except DataError:
             self.store.discard(step, self.token)
             raise
@@ -60,24 +69,35 @@ class Commits:
             self.store.discard(step, self.token)
             self.recorder.warn("save_failed", f"The checkpoint of step {step} was not saved: {error}", step=step)
             return
-        self.saved_step, self.last_error = step, ""
-        costs = {name: max(getattr(part, name) for part in parts) for name in ("stall_seconds", "seconds")}
-        size = sum(part.size for part in parts)
-        self.recorder.event("checkpoint", f"Saved {folder}", step=step, path=str(folder), bytes=size, **costs)
+        self.saved_step = step
+        self.last_error = ""
+        self.recorder.event(
+            "checkpoint",
+            f"Saved {folder}",
+            step=step,
+            path=str(folder),
+            bytes=sum(shard.size for shard in shards),
+            stall_seconds=max(shard.stall_seconds for shard in shards),
+            seconds=max(shard.seconds for shard in shards),
+        )
+        self._prune(step)
+
+    def _prune(self, step: int) -> None:
+        guard = self.job.config.train.guard
+        rollback_step = step - guard.rollback_steps if guard.spike == "rollback" else None
         try:
-            guard = self.job.config.train.guard
-            self.store.prune(self.job.config.run, step - guard.rollback_steps if guard.spike == "rollback" else None)
+            self.store.prune(self.job.config.run, rollback_step)
         except OSError as error:
             self.recorder.warn("prune_failed", f"Old checkpoints could not be deleted: {error}", step=step)
 
-    def _manifest(self, parts: list[ShardWritten]) -> Manifest:
+    def _manifest(self, shards: list[ShardWritten]) -> Manifest:
         tensors: dict[str, StoredTensor] = {}
-        for part in parts:
-            for name, tensor in part.tensors.items():
+        for shard in shards:
+            for name, tensor in shard.tensors.items():
                 tensors.setdefault(name, StoredTensor(tensor.shape, tensor.dtype, [])).boxes.extend(tensor.boxes)
-        progress = parts[0].progress
+        progress = shards[0].progress
         metrics = dict(self._evaluations.get(progress.step, {}))
         self._evaluations = {step: record for step, record in self._evaluations.items() if step > progress.step}
-        files = {part.file: part.size for part in parts}
+        files = {shard.file: shard.size for shard in shards}
         config = encode(self.config)
         return Manifest(config, self.job.data.fingerprint, progress.to_json(), metrics, time.time(), files, tensors)

@@ -20,7 +20,10 @@ from raymega.storage.versioned import read_versioned, write_versioned
 from raymega.tracking import status_file
 
 VERSION = 1
-INFO, CONFIG, TOKENIZER, REPORT = "run.json", "config.yaml", "tokenizer", "report.html"
+INFO = "run.json"
+CONFIG = "config.yaml"
+TOKENIZER = "tokenizer"
+REPORT = "report.html"
 
 
 @dataclass(frozen=True)
@@ -48,11 +51,13 @@ def read_info(run_dir: StoragePath) -> RunInfo | None:
 
 def refuse_foreign(run_dir: StoragePath) -> None:
     """Refuse a folder whose files a new run would overwrite."""
-    if (entry := run_dir.stat()) and entry.size is not None:
+    entry = run_dir.stat()
+    if entry is not None and entry.size is not None:
         raise CheckpointError(f"run.dir={run_dir} is a file; name a folder")
     names = {entry.name for entry in run_dir.entries()}
     ours = {CONFIG, METRICS, EVENTS, TOKENIZER, REPORT, status_file.FILE, home.FILE, changes.FILE}
-    if INFO not in names and (taken := sorted(names & ours)):
+    taken = sorted(names & ours)
+    if taken and INFO not in names:
         raise CheckpointError(f"{run_dir / taken[0]} is not from a raymega run; move it, or set another run.dir")
 
 
@@ -82,7 +87,7 @@ def describe_run(run_dir: StoragePath, job: Job, digest: str, resumed: bool) -> 
 
 
 def _is_copy(run_dir: StoragePath) -> bool:
-    """Whether the folder may have a twin. Taking a moved one for a copy costs only a new run in MLflow."""
+    """Whether the folder may be a copy of another. Taking a moved one for a copy costs only a new run in MLflow."""
     here = Home.of(run_dir)
     if (before := read_home(run_dir)) is not None:
         return not before.is_same_folder(here)

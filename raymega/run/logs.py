@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+from functools import partial
 
 from raymega.errors import LostFolder
 from raymega.storage.paths import StoragePath
@@ -19,8 +20,9 @@ class RankLogs:
     def __init__(self, run_dir: StoragePath) -> None:
         self._folder = run_dir / FOLDER
         self._unwritten: dict[int, bytes] = {}
-        self._lock, self._closed = threading.Lock(), threading.Event()
-        self._thread = threading.Thread(target=self._work, name="raymega-logs", daemon=True)
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._write_periodically, name="raymega-logs", daemon=True)
         self._thread.start()
 
     def file(self, rank: int) -> StoragePath:
@@ -34,7 +36,7 @@ class RankLogs:
         self._closed.set()
         self._thread.join(10 * WRITE_SECONDS)
 
-    def _work(self) -> None:
+    def _write_periodically(self) -> None:
         last = False
         while not last:
             last = self._closed.wait(WRITE_SECONDS)
@@ -42,7 +44,7 @@ class RankLogs:
                 taken, self._unwritten = self._unwritten, {}
             for rank, data in taken.items():
                 try:
-                    with_retries(lambda: self._append(rank, data), self._folder, at_most=0)  # noqa: B023
+                    with_retries(partial(self._append, rank, data), self._folder, at_most=0)
                 except LostFolder:
                     return
                 except OSError:  # a full disk, or a store that is down

@@ -1,4 +1,4 @@
-"""The record of a run, in metrics.jsonl and events.jsonl, and its mirrors."""
+"""The record of a run, in metrics.jsonl and events.jsonl, and the reporters that get each line."""
 
 import contextlib
 import logging
@@ -13,24 +13,26 @@ from raymega.storage.paths import StoragePath
 from raymega.tracking.journal import Journal
 from raymega.tracking.reporter import Record, Reporter, Status
 
-METRICS, EVENTS = "metrics.jsonl", "events.jsonl"
+METRICS = "metrics.jsonl"
+EVENTS = "events.jsonl"
 _RECENT_LINES = 1000
 
 
 class Recorder:
     def __init__(self, run_dir: StoragePath, contested: bool = False) -> None:
-        """`contested` says that the driver before may yet wake, in the middle of a line."""
-        self._metrics, self._events = Journal(run_dir / METRICS), Journal(run_dir / EVENTS)
+        """`contested` says that the previous driver may still be alive, and in the middle of a line."""
+        self._metrics = Journal(run_dir / METRICS)
+        self._events = Journal(run_dir / EVENTS)
         if contested:
             self._metrics.detach()
             self._events.detach()
         self.reporters: list[Reporter] = []
         self._failed: list[Reporter] = []
-        self._lock = threading.Lock()  # mirrors warn from their own threads
+        self._lock = threading.Lock()  # reporters warn from their own threads
 
     @property
     def size(self) -> int:
-        """Of the metrics, in bytes."""
+        """The size of metrics.jsonl, in bytes."""
         return self._metrics.size
 
     def history(self, after: int | None = None) -> Iterable[Record]:
@@ -52,13 +54,13 @@ class Recorder:
 
     def metrics(self, record: Record) -> None:
         self._metrics.append(record)
-        self._tell(lambda reporter: reporter.metrics(record), self.reporters)
+        self._notify(lambda reporter: reporter.metrics(record), self.reporters)
 
     def event(self, kind: str, message: str, **details: Any) -> None:
         record = {"event": kind, "time": time.time(), "message": message, **details}
         with self._lock, contextlib.suppress(LostFolder):  # the terminal must still hear why the driver stops
             self._events.append(record)
-        self._tell(lambda reporter: reporter.event(record), self.reporters)
+        self._notify(lambda reporter: reporter.event(record), self.reporters)
 
     def warn(self, kind: str, message: str, **details: Any) -> None:
         self.event(kind, message, level="warning", **details)
@@ -76,13 +78,13 @@ class Recorder:
             self._events.sync()
 
     def close(self, status: Status) -> None:
-        # The console is first, and the others may have a last word.
-        self._tell(lambda reporter: reporter.close(status), self.reporters[::-1])
+        # The console is first, and the others may still warn as they close.
+        self._notify(lambda reporter: reporter.close(status), self.reporters[::-1])
         self._metrics.close()
         self._events.close()
 
-    def _tell(self, call: Callable[[Reporter], None], reporters: Iterable[Reporter]) -> None:
-        """A reporter's fault costs the run nothing. Each is reported once, and it goes on getting every line."""
+    def _notify(self, call: Callable[[Reporter], None], reporters: Iterable[Reporter]) -> None:
+        """Call each reporter. One that raises is warned of once, and goes on getting every line."""
         for reporter in reporters:
             try:
                 call(reporter)

@@ -1,11 +1,12 @@
 """Choosing the checkpoint that a run continues from, and refusing one that belongs to another recipe."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from raymega.checkpoint.manifest import Manifest, read_manifest
 from raymega.checkpoint.store import Store
-from raymega.config.architecture import fill_model
+from raymega.config.architecture import Architecture, fill_model
 from raymega.config.load import load_config
 from raymega.config.recipe import Change, changes, recipe
 from raymega.config.schema import Config
@@ -13,15 +14,18 @@ from raymega.data.stream import Stream
 from raymega.errors import CheckpointError, DamagedCheckpoint
 from raymega.job.job import Job, Replay
 from raymega.job.progress import Progress
-from raymega.run.changes import Accepted, read_changes
+from raymega.run.changes import AcceptedChange, read_changes
 from raymega.run.record import EVENTS
 from raymega.storage.paths import LocalPath, StoragePath, storage_path
 from raymega.tracking.journal import read_records
+from raymega.tracking.reporter import Record
 from raymega.weights.runs import find_checkpoint
 
 
 @dataclass(frozen=True)
 class Origin:
+    """What a group of ranks starts from."""
+
     folder: StoragePath | None  # None for fresh weights
     progress: Progress
     changes: list[Change]  # that apply from the next step
@@ -35,18 +39,21 @@ def find_origin(job: Job, damaged: dict[int, str], before: int | None = None) ->
 
     A rollback wants one from `before` a step; failing that it gets the oldest.
     """
-    store = Store(run_dir := storage_path(job.config.run.dir))
+    run_dir = storage_path(job.config.run.dir)
+    store = Store(run_dir)
     steps = store.steps()
-    order = sorted(steps, key=lambda step: -step if before is None or step < before else step)
+    order = sorted((step for step in steps if before is None or step < before), reverse=True)
+    order += sorted(set(steps) - set(order))
     for step in order:
-        if step not in damaged:
-            try:
-                manifest = read_manifest(store.folder(step))
-            except DamagedCheckpoint as error:
-                damaged[step] = str(error)
-            else:
-                since = [change for change in read_changes(run_dir) if change.step >= step]
-                return _origin(job, store.folder(step), manifest, since, branched=False)
+        if step in damaged:
+            continue
+        try:
+            manifest = read_manifest(store.folder(step))
+        except DamagedCheckpoint as error:
+            damaged[step] = str(error)
+            continue
+        since = [change for change in read_changes(run_dir) if change.step >= step]
+        return _origin(job, store.folder(step), manifest, since, branched=False)
     if steps:
         raise CheckpointError(
             f"every checkpoint in {store.root} is damaged: {'; '.join(damaged[step] for step in order)}. "
@@ -62,7 +69,7 @@ def find_origin(job: Job, damaged: dict[int, str], before: int | None = None) ->
 
 
 def _refuse_vanished(run_dir: StoragePath, store: Store, branched: bool) -> None:
-    """A folder with no checkpoint is new only if its record agrees."""
+    """Refuse a folder with no checkpoint if its record says that it had one."""
     saved = None
     for event in read_records(run_dir / EVENTS):
         if event.get("event") == "checkpoint":
@@ -81,22 +88,27 @@ def _refuse_vanished(run_dir: StoragePath, store: Store, branched: bool) -> None
         raise CheckpointError(f"{where}; mount or make it, or remove the link")
 
 
-def _origin(job: Job, folder: StoragePath, manifest: Manifest, since: list[Accepted], branched: bool) -> Origin:
-    """`since` are the changes that were accepted at the checkpoint's step or later."""
-    old, wanted = _stored(manifest.config), recipe(job.config, job.data.fingerprint)
+def _origin(job: Job, folder: StoragePath, manifest: Manifest, since: list[AcceptedChange], branched: bool) -> Origin:
+    """Compare a checkpoint's recipe with the job's. `since` are the changes accepted at its step or later."""
+    old = _stored_config(manifest.config)
+    wanted = recipe(job.config, job.data.fingerprint)
     if not branched and job.config.run.branch_from not in (None, old.run.branch_from):
         raise CheckpointError(
             f"run.branch_from starts a new run, but {job.config.run.dir} has one; set another run.dir"
         )
     had = recipe(old, manifest.fingerprint)
-    found, replay = changes(had, wanted), None
-    unrecorded = changes(recipe(_stored(since[-1].config), since[-1].fingerprint), wanted) if since else found
+    found = changes(had, wanted)
+    unrecorded = found
+    if since:
+        unrecorded = changes(recipe(_stored_config(since[-1].config), since[-1].fingerprint), wanted)
     later = [change.step for change in since if change.step > manifest.step]
-    on_record, consent = bool(later) or (bool(since) and not unrecorded), job.config.run.accept_changes
+    on_record = bool(later) or (bool(since) and not unrecorded)
+    consent = job.config.run.accept_changes
     _refuse_changes(job, folder, old, found, consent=branched or on_record or consent)
+    replay = None
     if later:  # whatever else has changed waits for the last of them
         _refuse_changes(job, folder, old, unrecorded, consent)
-        then = recipe(_stored(since[0].config) if since[0].step == manifest.step else old, {})
+        then = recipe(_stored_config(since[0].config) if since[0].step == manifest.step else old, {})
         # The steps until then get the settings that they had. Other validation data changes nothing that is learned.
         settings = {change.key: change.old for change in changes(then, recipe(job.config, {}))}
         replay = Replay(later[0], settings)
@@ -110,8 +122,8 @@ def _origin(job: Job, folder: StoragePath, manifest: Manifest, since: list[Accep
     return Origin(folder, progress, found, branched, on_record, replay)
 
 
-def _stored(encoded: dict[str, Any]) -> Config:
-    """A model key that was added since has its style's default, as it has in the job."""
+def _stored_config(encoded: dict[str, Any]) -> Config:
+    """Load a checkpoint's config. A model key that was added since has its style's default, as in the job."""
     config = load_config(encoded)
     return replace(config, model=fill_model(config))
 
@@ -132,3 +144,15 @@ def _refuse_changes(job: Job, folder: StoragePath, old: Config, found: list[Chan
             f"{folder} was trained with other settings:{listing}\n"
             "Add run.accept_changes=true to continue with the new ones, or set another run.dir for a new run"
         )
+
+
+def kernels_of(start: Record, config: Config) -> dict[str, str]:
+    """Return the kernels of a "start" event. One that names none is taken for a CPU's; no GPU has its masks now."""
+    unnamed = {"attention": "padded" if config.model.attention_kernel == "fused" else "blockwise", "dropout": "stream"}
+    return dict(start.get("kernels", unnamed))
+
+
+def dropout_masks_differ(before: Mapping[str, str], now: Mapping[str, str], arch: Architecture) -> bool:
+    """Whether a run that continues on other kernels draws other dropout masks."""
+    rates = {"dropout": arch.dropout, "attention": arch.attention_dropout}
+    return any(rate > 0 and before[kind] != now[kind] for kind, rate in rates.items())

@@ -5,6 +5,7 @@ import time
 import uuid
 from dataclasses import dataclass, replace
 from itertools import takewhile
+from typing import assert_never
 
 from raymega.checkpoint.manifest import verify
 from raymega.checkpoint.store import Store, run_of
@@ -12,20 +13,31 @@ from raymega.config.decode import encode
 from raymega.config.recipe import recipe
 from raymega.errors import DamagedCheckpoint, Diverged, Interrupted, StorageDown, TrainingError
 from raymega.job.job import Job
-from raymega.job.messages import Busy, Ended, Event, File, Loaded, Message, Metrics, Output, ShardWritten, Start
+from raymega.job.messages import (
+    Busy,
+    Ended,
+    Event,
+    File,
+    Heartbeat,
+    Loaded,
+    Message,
+    Metrics,
+    Output,
+    ShardWritten,
+    Start,
+)
 from raymega.keys import derive
 from raymega.ownership.owner import Owner
-from raymega.run.changes import Accepted, read_changes, write_changes
-from raymega.run.commits import Commits
+from raymega.run.changes import AcceptedChange, read_changes, write_changes
+from raymega.run.commits import CheckpointCommitter
 from raymega.run.folder import RunInfo, describe_run, read_info
-from raymega.run.kernels import kernels_of, masks_differ
 from raymega.run.logs import RankLogs
 from raymega.run.record import METRICS, Recorder
-from raymega.run.resume import Origin, find_origin
+from raymega.run.resume import Origin, dropout_masks_differ, find_origin, kernels_of
 from raymega.storage.retry import retry_while_full
 from raymega.tracking.journal import read_records
 from raymega.tracking.mlflow import MlflowReporter, tracking_uri
-from raymega.tracking.reporter import Status
+from raymega.tracking.reporter import Record, Status
 from raymega.tracking.status_file import StatusReporter
 
 
@@ -42,7 +54,7 @@ class Summary:
 
 
 @dataclass(frozen=True)
-class _Lost:
+class _LostWork:
     """The steps that a start discards."""
 
     steps: int = 0
@@ -50,10 +62,19 @@ class _Lost:
     until: float | None = None
 
 
+@dataclass(frozen=True)
+class _Restart:
+    workers_before: int
+    cause: str
+
+
 class Run:
     def __init__(self, job: Job, owner: Owner) -> None:
-        self.job, self.owner, self.dir = job, owner, owner.folder
-        self.store, self._damaged = Store(self.dir), dict[int, str]()
+        self.job = job
+        self.owner = owner
+        self.dir = owner.folder
+        self.store = Store(self.dir)
+        self._damaged: dict[int, str] = {}  # what is wrong with the checkpoint of each step
         info = read_info(self.dir)
         self._origin: Origin = find_origin(job, self._damaged, info.rewind_before if info else None)
         self.recipe = recipe(job.config, job.data.fingerprint)
@@ -61,16 +82,18 @@ class Run:
         self.info = describe_run(self.dir, job, f"{derive(repr(self.recipe)):016x}", resumed)
         self.recorder = Recorder(self.dir, owner.contested)
         self.logs = RankLogs(self.dir)
-        self.commits = Commits(job, self.store, self.recorder)
+        self.commits = CheckpointCommitter(job, self.store, self.recorder)
         self.tracking_uri = tracking_uri(str(self.dir)) if job.config.run.mlflow else None
         self.mlflow: MlflowReporter | None = None
-        self.pulse: StatusReporter | None = None
+        self.status_reporter: StatusReporter | None = None
         self.step = self._origin.progress.step
         self.ranks: list[dict[str, object]] = []  # where each runs, if the launcher knows
-        self._workers, self._lost_steps = 0, 0
+        self._num_workers = 0
+        self._lost_steps = 0
         self._last_step_at = time.time()
-        self._returning: tuple[int, str] | None = None  # the old size, until the first step after a restart
-        self._cause, self._micro_batch = "", 0
+        self._restart: _Restart | None = None  # until the first step after it
+        self._restart_cause = ""
+        self._micro_batch = 0
         self._micro_batch_limit: int | None = None
         self._deadline = time.monotonic() + 60 * (job.config.run.stop_after_minutes or math.inf)
         self._announced: set[str] = set()
@@ -91,7 +114,8 @@ class Run:
     def next_start(self) -> Start:
         """Return where the next group of ranks begins. No earlier group may still be running."""
         self.owner.claim.prove()  # or what is found may be another driver's
-        self._origin = origin = find_origin(self.job, self._damaged, self.info.rewind_before)
+        origin = find_origin(self.job, self._damaged, self.info.rewind_before)
+        self._origin = origin
         try:
             self.store.discard_drafts()
         except StorageDown:
@@ -116,26 +140,33 @@ class Run:
         """After running out of memory: halve an automatic micro-batch, and return whether there was one to halve."""
         if self.job.config.layout.micro_batch != "auto" or self._micro_batch < 2:
             return False
-        self._micro_batch_limit = self._micro_batch = self._micro_batch // 2
+        self._micro_batch //= 2
+        self._micro_batch_limit = self._micro_batch
         self.disrupted("out_of_memory", f"A worker ran out of memory; trying a micro-batch of {self._micro_batch}.")
         return True
 
     def handle(self, message: Message) -> None:
+        """Take a message from the training loop. The drivers for Ray and for torchrun both call this."""
         self.owner.check()
-        if isinstance(message, Metrics):
-            self._metrics(message)
-        elif isinstance(message, ShardWritten):
-            self.commits.add(message)
-        elif isinstance(message, File):
-            self._file(message)
-        elif isinstance(message, Output):
-            self.logs.add(message.rank, message.data)
-        elif isinstance(message, Busy) and self.pulse is not None:
-            self.pulse.busy(message.activity)
-        elif isinstance(message, Event):
-            self.recorder.event(message.kind, message.message, **message.details)
-        elif isinstance(message, Loaded):
-            self._loaded(message)
+        match message:
+            case Metrics():
+                self._on_metrics(message)
+            case ShardWritten():
+                self.commits.add(message)
+            case Event():
+                self.recorder.event(message.kind, message.message, **message.details)
+            case Loaded():
+                self._on_loaded(message)
+            case File():
+                self._on_file(message)
+            case Output():
+                self.logs.add(message.rank, message.data)
+            case Busy():
+                self._on_busy(message)
+            case Heartbeat():
+                pass  # only the launcher watches for hangs
+            case _:
+                assert_never(message)
 
     def ended(self, ended: Ended) -> bool:
         """Take the ranks' reason for stopping, and return whether the run is over."""
@@ -144,10 +175,11 @@ class Run:
             self._damaged[ended.step] = ended.detail
         elif ended.reason == "rollback":
             first, last = ended.leave_out
-            self._keep(replace(self.info, rollbacks=(*self.info.rollbacks, ended.leave_out), rewind_before=first))
+            self._write_info(replace(self.info, rollbacks=(*self.info.rollbacks, ended.leave_out), rewind_before=first))
             self.disrupted("rollback", f"{ended.detail}; rolling back, to leave out steps {first} to {last}.")
         elif ended.reason in ("done", "replayed") and self.commits.saved_step < ended.step:
-            raise (Diverged if self.commits.diverged else TrainingError)(
+            error_type = Diverged if self.commits.diverged else TrainingError
+            raise error_type(
                 f"the checkpoint of step {ended.step} could not be saved ({self.commits.last_error}). "
                 f"Once that is put right, the same command continues from step {self.commits.saved_step}"
             )
@@ -155,8 +187,9 @@ class Run:
 
     def disrupted(self, kind: str, message: str, planned: bool = False, **details: object) -> None:
         """Record why the ranks are about to restart. What it cost is recorded at the next step."""
-        self._cause = kind
-        (self.recorder.event if planned else self.recorder.warn)(kind, message, step=self.step, **details)
+        self._restart_cause = kind
+        record = self.recorder.event if planned else self.recorder.warn
+        record(kind, message, step=self.step, **details)
 
     def interruption(self, signal: int) -> Interrupted:
         saved = max(self.store.steps(), default=0)
@@ -172,18 +205,19 @@ class Run:
         folder = self.store.folder(self.step)
         return Summary(str(self.dir), self.step, self.step >= self.job.steps, metrics, str(folder), self.tracking_uri)
 
-    def _loaded(self, message: Loaded) -> None:
-        """Only now is anything discarded: until the ranks have loaded, the checkpoint may yet prove damaged."""
-        origin, step = self._origin, self._origin.progress.step
+    def _on_loaded(self, message: Loaded) -> None:
+        """Discard what follows the checkpoint, and record the start. Until now it could have proved damaged."""
+        origin = self._origin
+        step = origin.progress.step
         for damaged in sorted(self._damaged):
             self.recorder.warn("damaged", f"Passing over a damaged checkpoint: {self._damaged[damaged]}", step=damaged)
         self.store.retire_after(step, self._damaged, self.commits.token)
         self._damaged.clear()
         lost = self._rewind(origin)
         self._lost_steps += lost.steps
-        self._note_changes(origin)
+        self._record_changes(origin)
         if self.info.rewind_before is not None:
-            self._keep(replace(self.info, rewind_before=None))
+            self._write_info(replace(self.info, rewind_before=None))
         self._warn_of_kernels(message, step)
         verb = "Branching" if origin.branched else "Resuming"
         how = "Starting" if origin.folder is None else f"{verb} from step {step} ({origin.folder})"
@@ -201,18 +235,21 @@ class Run:
             blend_origin=origin.progress.blend_origin,
             fingerprint=self.job.data.fingerprint,
         )
-        if self._workers and self._returning is None:
-            self._returning = (self._workers, self._cause)
-        self.step, self._workers, self._micro_batch = step, message.workers, message.micro_batch
+        if self._num_workers and self._restart is None:
+            self._restart = _Restart(self._num_workers, self._restart_cause)
+        self.step = step
+        self._num_workers = message.workers
+        self._micro_batch = message.micro_batch
 
-    def _rewind(self, origin: Origin) -> _Lost:
+    def _rewind(self, origin: Origin) -> _LostWork:
         """Cut the metrics back to the checkpoint."""
-        step, lost = origin.progress.step, _Lost()
+        step = origin.progress.step
+        lost = _LostWork()
         if origin.branched and origin.folder is not None:
-            trunk = run_of(origin.folder)
+            parent_run = run_of(origin.folder)
 
             def inherit() -> None:
-                history = () if trunk is None else read_records(trunk / METRICS)
+                history = () if parent_run is None else read_records(parent_run / METRICS)
                 self.recorder.inherit(takewhile(lambda record: record["step"] <= step, history))
 
             retry_while_full(inherit, self.dir)
@@ -220,27 +257,28 @@ class Run:
         for record in self.recorder.history(after=step):
             if "loss" in record:
                 seconds = record["seconds"] * record["workers"]
-                lost = _Lost(lost.steps + 1, lost.worker_seconds + seconds, record["time"])
+                lost = _LostWork(lost.steps + 1, lost.worker_seconds + seconds, record["time"])
         self.recorder.rewind(step)
         return lost
 
-    def _note_changes(self, origin: Origin) -> None:
+    def _record_changes(self, origin: Origin) -> None:
         step = origin.progress.step
         if not origin.on_record and not origin.branched:
             accepted = read_changes(self.dir)
             kept = [change for change in accepted if change.step < step]
-            kept += [Accepted(step, encode(self.job.config), self.job.data.fingerprint)] if origin.changes else []
+            if origin.changes:
+                kept.append(AcceptedChange(step, encode(self.job.config), self.job.data.fingerprint))
             if kept != accepted:
                 retry_while_full(lambda: write_changes(self.dir, kept), self.dir)
         if changes := [str(change) for change in origin.changes if str(change) not in self._announced]:
             self._announced.update(changes)
             self.recorder.warn("change", f"From step {step + 1}: {'; '.join(changes)}", step=step, changes=changes)
 
-    def _keep(self, info: RunInfo) -> None:
+    def _write_info(self, info: RunInfo) -> None:
         retry_while_full(lambda: info.write(self.dir), self.dir)
         self.info = info
 
-    def _file(self, message: File) -> None:
+    def _on_file(self, message: File) -> None:
         file = self.dir / message.name
         try:
             file.write(message.data)
@@ -255,7 +293,7 @@ class Run:
         start = self.recorder.latest("start")
         before = start and kernels_of(start, self.job.config)
         warnings = [warning for warning in message.warnings if warning not in self._announced]
-        if step and before and masks_differ(before, message.kernels, self.job.arch):
+        if step and before and dropout_masks_differ(before, message.kernels, self.job.arch):
             warnings.append(
                 f"From step {step + 1} dropout draws other masks, because the kernels are not those that the run had "
                 f"({before['attention']} attention, {before['dropout']} dropout). Its samples stay the same."
@@ -264,23 +302,35 @@ class Run:
             self.recorder.warn("kernels", " ".join(warnings), step=step)
         self._announced.update(message.warnings)
 
-    def _metrics(self, message: Metrics) -> None:
+    def _on_busy(self, message: Busy) -> None:
+        if self.status_reporter is not None:
+            self.status_reporter.busy(message.activity)
+
+    def _on_metrics(self, message: Metrics) -> None:
         record = message.record
         self.recorder.metrics(record)
         if "loss" not in record:
             self.commits.evaluated(record)
             return
-        if self._returning is not None:
-            (before, cause), seconds = self._returning, record["time"] - self._last_step_at - record["seconds"]
-            what = f"Resized from {before} to {self._workers} workers" if before != self._workers else "Restarted"
-            self.recorder.event(
-                "resize" if before != self._workers else "restart",
-                f"{what}: {max(0.0, seconds):.1f} s without training, {self._lost_steps} step(s) to repeat.",
-                step=record["step"],
-                cause=cause,
-                workers_before=before,
-                workers=self._workers,
-                seconds=max(0.0, seconds),
-                lost_steps=self._lost_steps,
-            )
-        self.step, self._last_step_at, self._returning, self._lost_steps = record["step"], record["time"], None, 0
+        if self._restart is not None:
+            self._record_restart(self._restart, record)
+        self.step = record["step"]
+        self._last_step_at = record["time"]
+        self._restart = None
+        self._lost_steps = 0
+
+    def _record_restart(self, restart: _Restart, first_step: Record) -> None:
+        """Record what a restart cost, now that the first step after it is done."""
+        seconds = max(0.0, first_step["time"] - self._last_step_at - first_step["seconds"])
+        resized = restart.workers_before != self._num_workers
+        what = f"Resized from {restart.workers_before} to {self._num_workers} workers" if resized else "Restarted"
+        self.recorder.event(
+            "resize" if resized else "restart",
+            f"{what}: {seconds:.1f} s without training, {self._lost_steps} step(s) to repeat.",
+            step=first_step["step"],
+            cause=restart.cause,
+            workers_before=restart.workers_before,
+            workers=self._num_workers,
+            seconds=seconds,
+            lost_steps=self._lost_steps,
+        )

@@ -16,8 +16,8 @@ from raymega.errors import ConfigError, Interrupted, TrainingError, UserError
 from raymega.job.job import Job, plan_job
 from raymega.job.messages import loss_name
 from raymega.launch.driver.admission import refuse_vanishing
+from raymega.launch.driver.open_run import Parent
 from raymega.launch.driver.sizing import most_cpus
-from raymega.launch.opening import Parent
 from raymega.launch.signals import StopRequest, stop_on_signals
 from raymega.ownership.owner import Owner
 from raymega.run.folder import CONFIG

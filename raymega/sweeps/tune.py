@@ -19,9 +19,9 @@ from ray.tune.search import Searcher
 from raymega.config.schema import Config
 from raymega.errors import Diverged, Interrupted, RaymegaError, UserError
 from raymega.job.job import plan_job
-from raymega.launch.opening import Parent
-from raymega.launch.ray.packing import pack
-from raymega.launch.ray.private import ray_environment
+from raymega.launch.driver.open_run import Parent
+from raymega.launch.ray.isolation import ray_environment
+from raymega.launch.ray.serialization import pickle_for_workers
 from raymega.launch.signals import StopRequest
 from raymega.launch.train import train_on_ray
 from raymega.sweeps.early_stopping import EarlyStopper
@@ -57,7 +57,7 @@ def run_trials(
     stop: StopRequest,
 ) -> None:
     """Run trials until `next_trial` has none. `on_end` gets each one's number, and what crashed it, if anything."""
-    pack(sweep.task)  # Tune is about to, with a worse message
+    pickle_for_workers(sweep.task)  # Tune is about to, with a worse message
     # A trial's driver takes no CPU, or a few of them would leave none for any worker. It stays on this node, which
     # keeps it off spot machines and lets it see the flag.
     here = next(node for node in ray.nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id())

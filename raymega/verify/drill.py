@@ -19,24 +19,27 @@ def drill(config: Config, say: Callable[[str], None]) -> Comparison:
         say("Starting a cluster of two nodes on this machine, and a small float64 copy of the job.")
         with local_cluster() as cluster:
             nodes = [cluster.add_node(size) for _ in range(2)]
-            with FaultInjector(job) as run:
-                _disrupt(run, cluster, nodes[1], size, say)
+            with FaultInjector(job) as injector:
+                _inject_faults(injector, cluster, nodes[1], size, say)
         say("Repeating those steps in one undisturbed process.")
         return compare_with_one_process(job)
 
 
-def _disrupt(run: FaultInjector, cluster: LocalCluster, node: str, size: int, say: Callable[[str], None]) -> None:
-    def strike(what: str, action: Callable[[], object], workers: int) -> None:
-        seconds = run.through(action, workers)
-        say(f"{what}: {seconds:.1f} s later, training from step {run.seen('start')[-1]['step']} on {workers} workers.")
+def _inject_faults(
+    injector: FaultInjector, cluster: LocalCluster, node: str, size: int, say: Callable[[str], None]
+) -> None:
+    def inject(what: str, action: Callable[[], object], workers: int) -> None:
+        seconds = injector.through(action, workers)
+        step = injector.seen("start")[-1]["step"]
+        say(f"{what}: {seconds:.1f} s later, training from step {step} on {workers} workers.")
 
-    run.wait_until(lambda: run.seen("checkpoint") and run.steps[-1]["workers"] == 2 * size)
-    strike("Killed a worker", partial(run.kill_rank, -1), 2 * size)
-    run.next_checkpoint()
-    strike("Removed a node", partial(cluster.kill_node, node), size)
-    strike("Added a node", partial(cluster.add_node, size), 2 * size)
-    while not run.seen("damaged"):  # again, if a newer checkpoint got in before the kill
-        checkpoint = run.next_checkpoint()
+    injector.wait_until(lambda: injector.seen("checkpoint") and injector.steps[-1]["workers"] == 2 * size)
+    inject("Killed a worker", partial(injector.kill_rank, -1), 2 * size)
+    injector.next_checkpoint()
+    inject("Removed a node", partial(cluster.kill_node, node), size)
+    inject("Added a node", partial(cluster.add_node, size), 2 * size)
+    while not injector.seen("damaged"):  # again, if a newer checkpoint got in before the kill
+        checkpoint = injector.next_checkpoint()
         flip_byte(checkpoint)
-        strike(f"Damaged checkpoint {checkpoint.name} and killed a worker", partial(run.kill_rank, 0), 2 * size)
-    run.next_checkpoint()
+        inject(f"Damaged checkpoint {checkpoint.name} and killed a worker", partial(injector.kill_rank, 0), 2 * size)
+    injector.next_checkpoint()

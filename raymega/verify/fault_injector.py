@@ -1,4 +1,4 @@
-"""A run in a background thread, with the means to watch it and to harm it."""
+"""A run in a background thread, with the means to watch it and to inject faults."""
 
 import os
 import signal
@@ -18,12 +18,12 @@ from raymega.launch.signals import StopRequest
 from raymega.launch.train import train_on_ray
 from raymega.tracking.reporter import Record, Status
 
-_PATIENCE_SECONDS = 300.0
+_TIMEOUT_SECONDS = 300.0
 
 
 @dataclass(frozen=True)
-class _Paced:
-    """Slows a tiny model down, so that a rehearsal takes few steps and leaves the cores to Ray."""
+class _SlowDataset:
+    """Slows a tiny model down, so that a drill takes few steps and leaves the cores to Ray."""
 
     inner: Dataset
     seconds: float
@@ -38,14 +38,15 @@ class _Paced:
 
 
 class FaultInjector:
-    """Trains while the block lasts; then saves and stops."""
+    """Trains while the block lasts; then saves and stops. It is also the run's reporter."""
 
     def __init__(self, job: Job, step_seconds: float = 0.3) -> None:
-        self.job = replace(job, data=replace(job.data, train=_Paced(job.data.train, step_seconds)))
+        self.job = replace(job, data=replace(job.data, train=_SlowDataset(job.data.train, step_seconds)))
         self.events: list[Record] = []
         self.steps: list[Record] = []  # replays included
         self._starts: list[int] = []  # for each step, how many starts had been made
-        self._stop, self._changed = StopRequest(), threading.Condition()
+        self._stop = StopRequest()
+        self._changed = threading.Condition()
 
     def __enter__(self) -> "FaultInjector":
         self._run = ThreadPoolExecutor(1).submit(train_on_ray, self.job, self._stop, [self], quiet=True)
@@ -75,7 +76,7 @@ class FaultInjector:
         return [event for event in self.events if event["event"] in kinds]
 
     def wait_until(self, condition: Callable[[], Any]) -> None:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
         while not condition():
             if self._run.done() or time.monotonic() > deadline:
                 error = self._run.exception() if self._run.done() else None
@@ -86,7 +87,8 @@ class FaultInjector:
 
     def through(self, action: Callable[[], Any], workers: int | None = None) -> float:
         """Do something that restarts the ranks. Return the seconds until a new group, of that size, has made a step."""
-        starts, began = len(self.seen("start")), time.time()
+        starts = len(self.seen("start"))
+        began = time.time()
         action()
 
         def recovered() -> list[Record]:
@@ -109,7 +111,7 @@ class FaultInjector:
         with suppress(ProcessLookupError):
             os.kill(self.ranks[rank]["pid"], signal.SIGKILL)
 
-    def kill_host(self, rank: int) -> None:
+    def kill_worker(self, rank: int) -> None:
         """Kill the Ray Train worker above a rank."""
         with suppress(ProcessLookupError):
             os.kill(self.ranks[rank]["worker_pid"], signal.SIGKILL)

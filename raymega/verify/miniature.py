@@ -41,12 +41,13 @@ def shrink(config: Config, run_dir: str, steps: int, overrides: Mapping[str, Any
     check(config)
     if config.model.init_from is not None:  # its architecture and tokenizer carry over, but its weights cannot shrink
         config = load_config(plan_job(config).config, {"model.init_from": None})
-    model, layout = Architecture.of(config, vocab_size=1), config.layout
-    kv_heads = layout.tensor * min(2, model.num_kv_heads // layout.tensor)
-    heads = kv_heads * min(2, model.num_heads // model.num_kv_heads)
+    arch = Architecture.of(config, vocab_size=1)
+    layout = config.layout
+    kv_heads = layout.tensor * min(2, arch.num_kv_heads // layout.tensor)
+    heads = kv_heads * min(2, arch.num_heads // arch.num_kv_heads)
     depth = max(2, layout.pipeline * layout.interleave)
     small = {
-        "model.num_layers": min(model.num_layers, depth),
+        "model.num_layers": min(arch.num_layers, depth),
         "model.hidden_size": heads * _HEAD_SIZE,
         "model.num_heads": heads,
         "model.num_kv_heads": kv_heads,
@@ -56,7 +57,7 @@ def shrink(config: Config, run_dir: str, steps: int, overrides: Mapping[str, Any
         "data.seq_len": config.data.seq_len if _fixed_length(config) else min(config.data.seq_len, _MAX_SEQ_LEN),
         "train.rampup": config.train.rampup and [3, 2, 20],
         "optim.lr": min(config.optim.lr, _MAX_LR),
-        "model.num_decoder_layers": model.num_decoder_layers and min(model.num_decoder_layers, depth),
+        "model.num_decoder_layers": arch.num_decoder_layers and min(arch.num_decoder_layers, depth),
         "model.init_from": None,
         "optim.warmup_fraction": None,
         "optim.min_lr": 0,
@@ -77,7 +78,7 @@ def shrink(config: Config, run_dir: str, steps: int, overrides: Mapping[str, Any
 
 
 def _fixed_length(config: Config) -> bool:
-    """A question needs room, and pre-masked rows come as they are."""
+    """Whether samples cannot be shortened: a question needs room, and pre-masked rows come as they are."""
     return config.task.kind == "squad" or "hdf5" in formats(config.data).values()
 
 
@@ -85,21 +86,22 @@ def compare_with_one_process(job: Job) -> Comparison:
     """Repeat the steps in `job`'s run folder in this process, whole and undisturbed, and compare the two records."""
     from raymega.verify.reference import train_alone  # imports torch
 
-    theirs = list(read_records(storage_path(job.config.run.dir) / METRICS))
-    run = replace(job.config.run, stop_at_step=theirs[-1]["step"], checkpoint_every=0)
+    run_dir = storage_path(job.config.run.dir)
+    recorded = list(read_records(run_dir / METRICS))
+    last_step = recorded[-1]["step"]
+    run = replace(job.config.run, stop_at_step=last_step, checkpoint_every=0)
     layout = LayoutConfig(kernels=job.config.layout.kernels)
-    ours = train_alone(replace(job, config=replace(job.config, layout=layout, run=run)))
+    reference = train_alone(replace(job, config=replace(job.config, layout=layout, run=run)))
     differences = {}
     for key in ("loss", "grad_norm", "valid_loss"):
-        first, second = ([(line["step"], line[key]) for line in lines if key in line] for lines in (ours, theirs))
-        if [step for step, _ in first] != [step for step, _ in second]:
+        expected = [line for line in reference if key in line]
+        found = [line for line in recorded if key in line]
+        if [line["step"] for line in expected] != [line["step"] for line in found]:
             differences[key] = float("inf")  # a step is missing or repeated
-        elif first:
-            differences[key] = max(_distance(a, b) for (_, a), (_, b) in zip(first, second, strict=True))
-    *_, start = (
-        event for event in read_records(storage_path(job.config.run.dir) / EVENTS) if event["event"] == "start"
-    )
-    return Comparison(theirs[-1]["step"], differences, start["kernels"]["attention"])
+        elif expected:
+            differences[key] = max(_distance(a[key], b[key]) for a, b in zip(expected, found, strict=True))
+    starts = [event for event in read_records(run_dir / EVENTS) if event["event"] == "start"]
+    return Comparison(last_step, differences, starts[-1]["kernels"]["attention"])
 
 
 def _distance(a: float | None, b: float | None) -> float:

@@ -15,7 +15,7 @@ from raymega.parallel.mesh import Mesh
 from raymega.tracking.reporter import Record
 
 
-class _Collector:
+class _MetricsCollector:
     def __init__(self) -> None:
         self.records: list[Record] = []
 
@@ -29,7 +29,8 @@ class _Collector:
 
 def train_alone(job: Job) -> list[Record]:
     """Return the metrics. Dropout masks differ between kinds of device, so `cluster.device` must be the other run's."""
-    link, device = _Collector(), torch.device("cuda:0" if job.config.cluster.device == "cuda" else "cpu")
+    link = _MetricsCollector()
+    device = torch.device("cuda:0" if job.config.cluster.device == "cuda" else "cpu")
     with tempfile.TemporaryDirectory(prefix="raymega-") as scratch:
         job = replace(job, config=replace(job.config, run=replace(job.config.run, dir=scratch)))
         Loop(job, Start("0" * 8, Progress()), Mesh(device), link, partial(build_batches, job)).run(local_feed)

@@ -18,7 +18,7 @@ from raymega.data import indexed
 from raymega.data.corpus import open_corpus
 from raymega.data.tokenizer import record
 from raymega.errors import DataError
-from raymega.launch.opening import open_run
+from raymega.launch.driver.open_run import open_run
 from raymega.prepare.options import PrepareOptions
 from raymega.prepare.pipeline import prepare
 from raymega.tasks.gpt.data import load

@@ -12,19 +12,21 @@ from raymega.config.locate import run_folder
 from raymega.errors import ConfigError
 from raymega.job.job import Job
 from raymega.launch.driver import autoscaler, capacity
-from raymega.launch.driver.admission import Ceiling, NodeType, refuse_vanishing
+from raymega.launch.driver.admission import ClusterLimits, NodeType, refuse_vanishing
 from raymega.launch.driver.capacity import Capacity
 from raymega.launch.signals import StopRequest
 from raymega.launch.train import train_on_ray
 from tests.tiny import column, tiny_config, tiny_job
 
-GPUS = Ceiling([NodeType("small", {"CPU": 8, "GPU": 1}, 9), NodeType("large", {"CPU": 8, "GPU": 4}, 2)], max_nodes=3)
+GPUS = ClusterLimits(
+    [NodeType("small", {"CPU": 8, "GPU": 1}, 9), NodeType("large", {"CPU": 8, "GPU": 4}, 2)], max_nodes=3
+)
 
 
 @pytest.fixture
 def sized(ray_cluster, corpus, monkeypatch):
     """The capacity of a cluster of one node with 8 CPUs, whose autoscaler has the given limits."""
-    monkeypatch.setattr(capacity, "present_nodes", lambda: Ceiling([NodeType("node", {"CPU": 8}, 1)]))
+    monkeypatch.setattr(capacity, "present_nodes", lambda: ClusterLimits([NodeType("node", {"CPU": 8}, 1)]))
 
     def build(growth, **settings):
         monkeypatch.setattr(capacity, "find_growth", lambda: growth)

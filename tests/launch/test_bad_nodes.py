@@ -8,8 +8,8 @@ import ray
 import raymega
 from raymega.errors import ConfigError, DataError
 from raymega.launch.driver import health
+from raymega.launch.ray.isolation import ray_environment
 from raymega.launch.ray.local_cluster import local_cluster
-from raymega.launch.ray.private import ray_environment
 from raymega.verify.fault_injector import FaultInjector
 from raymega.verify.miniature import compare_with_one_process
 from tests.faulty import BadGpu, OnNodes
@@ -91,7 +91,7 @@ def test_a_gpu_that_fails_twice_is_left_out_and_comes_back(clock, corpus, tmp_pa
         assert [event["cause"] for event in run.seen("fault")] == ["hardware"] * 2
         (left_out,) = run.seen("left_out")
         assert left_out["device"] == "GPU 1" and "ECC" in left_out["message"]
-        run.through(lambda: run.kill_host(0), 1)  # new hosts keep off it too
+        run.through(lambda: run.kill_worker(0), 1)  # new workers keep off it too
         assert len(run.seen("fault")) == 3
         broken.unlink()
         run.through(lambda: setattr(clock, "seconds", left_out["seconds"]), 2)

@@ -16,7 +16,7 @@ from raymega.errors import CheckpointError, TrainingError, UserError
 from raymega.launch.driver.sizing import Sizing
 from raymega.launch.driver.worker_group import WorkerGroup
 from raymega.tracking.mlflow import tracking_uri
-from tests.faulty import Asynchronous, BuggyHost, Faulty, KilledForMemory, MissingInterface, SlowDisk
+from tests.faulty import Asynchronous, BuggyWorker, Faulty, KilledForMemory, MissingInterface, SlowDisk
 from tests.processes import Watched, user_environment, wait_until
 from tests.ranks import train_on_ranks
 from tests.tiny import column, events, tiny_config
@@ -92,19 +92,19 @@ def test_a_worker_whose_rank_always_dies_is_left_out(ray_cluster, corpus, tmp_pa
 def test_a_driver_that_slept_accuses_nobody(ray_cluster, corpus, tmp_path, monkeypatch):
     poll, slept = WorkerGroup.poll, []
 
-    def poll_after_a_suspension(crew):
+    def poll_after_a_suspension(workers):
         if slept or not column(tmp_path):
-            return poll(crew)
+            return poll(workers)
         (rank,) = events(tmp_path, "start")[0]["ranks"]
         slept.extend([rank["pid"], rank["worker_pid"]])
         for pid in slept:
             os.kill(pid, signal.SIGSTOP)
         try:
-            if letters := poll(crew):  # they count as progress, so the sleep must come after them
+            if envelopes := poll(workers):  # they count as progress, so the sleep must come after them
                 slept.clear()
-                return letters
+                return envelopes
             time.sleep(9)
-            return poll(crew)  # the driver is the first to wake
+            return poll(workers)  # the driver is the first to wake
         finally:
             for pid in (rank["pid"], rank["worker_pid"]):
                 os.kill(pid, signal.SIGCONT)
@@ -116,10 +116,10 @@ def test_a_driver_that_slept_accuses_nobody(ray_cluster, corpus, tmp_path, monke
     assert not events(tmp_path, "fault")
 
 
-def test_a_bug_in_a_host_s_thread_reaches_the_driver_and_ray_s_log(ray_cluster, corpus, tmp_path):
-    raymega.train(tiny_config(corpus, "gpt", tmp_path, train__steps=1), task=BuggyHost(str(tmp_path / "struck")))
+def test_a_bug_in_a_worker_s_thread_reaches_the_driver_and_ray_s_log(ray_cluster, corpus, tmp_path):
+    raymega.train(tiny_config(corpus, "gpt", tmp_path, train__steps=1), task=BuggyWorker(str(tmp_path / "struck")))
     (failure,) = events(tmp_path, "worker_failed")
-    assert "in broken_relay" in failure["message"] and "a bug in the host" in failure["message"]
+    assert "in broken_relay" in failure["message"] and "a bug in the worker" in failure["message"]
     logs = Path(ray._private.worker.global_worker.node.get_logs_dir_path())
     assert any("in broken_relay" in file.read_text() for file in logs.glob("worker-*.err"))
 

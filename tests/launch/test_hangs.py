@@ -28,7 +28,7 @@ def test_the_rank_that_is_behind_and_waits_for_nobody_is_blamed(stuck):
 
 
 def counts_after_messages():
-    group = Mesh.build(torch.device("cpu"), LayoutConfig(pipeline=3)).pipeline
+    group = Mesh.build(torch.device("cpu"), LayoutConfig(pipeline=3)).pp_group
     if group.rank > 0:
         dist.recv(torch.ones(1), group=group.handle, group_src=group.rank - 1)
     if group.rank < 2:

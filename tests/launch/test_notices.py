@@ -26,7 +26,7 @@ def mock(monkeypatch):
 )
 def test_only_a_notice_ends_the_watch(mock, cloud, calm, notice, words):
     mock.answers, warnings = [*[calm] * 20, *[(500, ""), (200, "<html>"), (200, "[]")] * 6, calm, (200, notice)], []
-    assert words in preemption.await_notice(cloud, mock.url, warnings.append)
+    assert words in preemption.wait_for_notice(cloud, mock.url, warnings.append)
     assert not mock.answers
     assert len(warnings) == 1
 

@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 
 from raymega.engine.failures import is_secondary
-from raymega.launch.process_group import SetupError, init_process_group, setting_up
-from raymega.launch.ray.private import PRIVACY_SETTINGS
-from raymega.launch.worker.interfaces import use_interface_of
+from raymega.launch.rank.network import use_interface_of
+from raymega.launch.rank.process_group import SetupError, init_process_group, setting_up
+from raymega.launch.ray.isolation import PRIVACY_SETTINGS
 from tests.ranks import in_another_process
 
 

@@ -154,9 +154,9 @@ def test_joining_a_private_cluster_of_two_nodes(tmp_path):
     script = """
 import ray
 from ray.cluster_utils import Cluster
-from raymega.launch.ray.private import private_ray
+from raymega.launch.ray.isolation import isolated_ray
 
-with private_ray():
+with isolated_ray():
     cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0}, shutdown_at_exit=False)
     cluster.add_node(num_cpus=1)
     os.environ["RAY_ADDRESS"] = cluster.address
@@ -174,6 +174,49 @@ with private_ray():
         assert run.wait() == 0, run.output
         run.assert_private()
         run.assert_gone()
+
+
+def test_ray_s_logging_is_not_patched_on_a_user_s_cluster(driver):
+    script = """
+import logging
+import ray, ray.data
+from ray._private import log, worker
+from raymega.launch.ray.isolation import isolated_ray
+from ray.cluster_utils import Cluster
+
+loggers = [logging.getLogger(name) for name in ("ray", "ray.data")]
+
+def logging_code():
+    handlers = [(handler, type(handler).emit, list(handler.filters)) for each in loggers for handler in each.handlers]
+    return dict(vars(log.PlainRayHandler)), worker.print_to_stdstream, handlers
+
+def levels():
+    return [logger.level for logger in loggers]
+
+stock_print = worker.print_to_stdstream
+with isolated_ray():  # stands in for the user's cluster, and keeps it on loopback
+    cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0}, shutdown_at_exit=False)
+    worker.print_to_stdstream = stock_print
+    code, own_levels = logging_code(), levels()
+
+    os.environ["RAY_ADDRESS"] = cluster.address
+    with ray_session():
+        assert logging_code() == code
+        for logger in loggers:
+            logger.warning("hidden")
+    assert (logging_code(), levels()) == (code, own_levels)
+
+    ray.init(address=cluster.address)
+    with ray_session():
+        assert (logging_code(), levels()) == (code, own_levels)
+        for logger in loggers:
+            logger.warning(f"shown by {logger.name}.")
+    ray.shutdown()
+"""
+    with driver(script) as run:
+        assert run.wait() == 0, run.output
+        assert "hidden" not in run.output
+        assert "shown by ray." in run.output and "shown by ray.data." in run.output
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ import raymega
 from raymega.checkpoint.store import Store
 from raymega.errors import CheckpointError, LostFolder
 from raymega.job.messages import Metrics
-from raymega.launch.opening import open_run
+from raymega.launch.driver.open_run import open_run
 from raymega.ownership import owner
 from raymega.ownership.owner import Owner
 from raymega.run.folder import read_info

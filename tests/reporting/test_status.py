@@ -8,7 +8,7 @@ import pytest
 
 import raymega
 from raymega.job.messages import Busy
-from raymega.launch.opening import open_run
+from raymega.launch.driver.open_run import open_run
 from raymega.reporting import status
 from raymega.tracking import status_file
 from tests.commands import raymega_command

@@ -13,7 +13,7 @@ import raymega
 from raymega.checkpoint.manifest import Stored, StoredTensor, find_gap, read_manifest
 from raymega.errors import CheckpointError, DamagedCheckpoint, StorageDown
 from raymega.job.messages import Ended, File, Metrics
-from raymega.launch.opening import open_run
+from raymega.launch.driver.open_run import open_run
 from raymega.run.resume import find_origin
 from raymega.storage import retry
 from raymega.storage.paths import LocalPath, storage_path

@@ -1,7 +1,7 @@
 import json
 
 from raymega.job.messages import Metrics
-from raymega.launch.opening import open_run
+from raymega.launch.driver.open_run import open_run
 from tests.tiny import events, tiny_job
 
 

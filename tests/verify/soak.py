@@ -40,7 +40,7 @@ def soak(run, cluster, seed, count):
         if kind == "rank":
             hit = strike(run, rng, partial(run.kill_rank, rng.randrange(size)), during_save)
         elif kind == "worker":
-            hit = strike(run, rng, partial(run.kill_host, rng.randrange(size)), during_save, size)
+            hit = strike(run, rng, partial(run.kill_worker, rng.randrange(size)), during_save, size)
         elif spare is None:
             spare = cluster.add_node(1)
             run.wait_until(lambda size=size: run.steps[-1]["workers"] > size)

@@ -28,7 +28,7 @@ def test_a_run_goes_from_4_to_2_to_3_to_4_workers_and_stays_the_same_run(corpus,
         run.through(partial(cluster.add_node, 1), 3)
         run.through(lambda: nodes.append(cluster.add_node(1)), 4)
         run.through(partial(cluster.drain_node, nodes[-1], 30), 3)
-        run.through(partial(run.kill_host, 0), 2)
+        run.through(partial(run.kill_worker, 0), 2)
 
     assert compare_with_one_process(job).passed
     assert_no_checkpoint_lost(run)

@@ -17,9 +17,12 @@ class NodeType:
     resources: Mapping[str, float]
     count: int  # the most that there can be
 
+    def __str__(self) -> str:
+        return f"{self.count} x {self.name} ({_amounts(self.resources)})"
+
 
 @dataclass(frozen=True)
-class Ceiling:
+class ClusterLimits:
     """The cluster at its largest."""
 
     types: Sequence[NodeType]
@@ -28,50 +31,53 @@ class Ceiling:
 
     @property
     def has_gpus(self) -> bool:
-        return any(kind.resources.get("GPU") for kind in self._kinds())
+        return any(node_type.resources.get("GPU") for node_type in self._node_types())
 
     def workers(self, bundle: Mapping[str, float], tensor: int) -> int:
         """Count the workers that fit, in tensor groups that each lie on one node."""
 
-        def each(kind: NodeType) -> int:
-            return slots_in(kind.resources, bundle) // tensor * tensor
+        def per_node(node_type: NodeType) -> int:
+            return slots_in(node_type.resources, bundle) // tensor * tensor
 
-        total = each(self.head) if self.head else 0
-        left = sum(kind.count for kind in self.types) if self.max_nodes is None else self.max_nodes
-        for kind in sorted(self.types, key=each, reverse=True):
-            taken = min(left, kind.count)
-            total, left = total + taken * each(kind), left - taken
+        total = per_node(self.head) if self.head else 0
+        left = sum(node_type.count for node_type in self.types) if self.max_nodes is None else self.max_nodes
+        for node_type in sorted(self.types, key=per_node, reverse=True):
+            taken = min(left, node_type.count)
+            total += taken * per_node(node_type)
+            left -= taken
         return total
 
-    def widest(self, bundle: Mapping[str, float]) -> int:
-        return max((slots_in(kind.resources, bundle) for kind in self._kinds()), default=0)
+    def most_per_node(self, bundle: Mapping[str, float]) -> int:
+        return max((slots_in(node_type.resources, bundle) for node_type in self._node_types()), default=0)
 
     def __str__(self) -> str:
-        nodes = ", ".join(f"{kind.count} x {kind.name} ({_amounts(kind.resources)})" for kind in self._kinds())
-        capped = self.max_nodes is not None and self.max_nodes < sum(kind.count for kind in self.types)
-        return nodes + (f"; {self.max_nodes} worker nodes in all" if capped else "")
+        text = ", ".join(map(str, self._node_types()))
+        if self.max_nodes is not None and self.max_nodes < sum(node_type.count for node_type in self.types):
+            text += f"; {self.max_nodes} worker nodes in all"
+        return text
 
-    def _kinds(self) -> list[NodeType]:
-        return [kind for kind in (self.head, *self.types) if kind and kind.count]
+    def _node_types(self) -> list[NodeType]:
+        return [node_type for node_type in (self.head, *self.types) if node_type and node_type.count]
 
 
 def slots_in(resources: Mapping[str, float], bundle: Mapping[str, float]) -> int:
     return int(min(resources.get(name, 0) / amount + 1e-6 for name, amount in bundle.items()))
 
 
-def refuse_oversized(sizing: Sizing, bundle: Mapping[str, float], ceiling: Ceiling, autoscaled: bool) -> None:
+def refuse_oversized(sizing: Sizing, bundle: Mapping[str, float], limits: ClusterLimits, autoscaled: bool) -> None:
     """Raise `ConfigError` unless the run's smallest size fits. Ray itself would start nodes, and wait."""
-    most, widest = ceiling.workers(bundle, sizing.tensor), ceiling.widest(bundle)
+    most = limits.workers(bundle, sizing.tensor)
+    most_per_node = limits.most_per_node(bundle)
     if most >= sizing.minimum:
         return
-    limit = f"The autoscaler can provide {ceiling}" if autoscaled else f"There is no autoscaler, only {ceiling}"
-    if not widest:
+    limit = f"The autoscaler can provide {limits}" if autoscaled else f"There is no autoscaler, only {limits}"
+    if not most_per_node:
         problem = f"a worker needs {_amounts(bundle)}, and no node has that"
         fix = "Change cluster.device or cluster.threads_per_worker, or add such nodes"
-    elif widest < sizing.tensor:
+    elif most_per_node < sizing.tensor:
         problem = (
             f"layout.tensor={sizing.tensor} needs {sizing.tensor} workers of {_amounts(bundle)} on one node, "
-            f"and the largest holds {widest}"
+            f"and the largest holds {most_per_node}"
         )
         fix = "Lower layout.tensor, or use larger nodes"
     else:
@@ -96,6 +102,5 @@ def refuse_vanishing(path: str, key: str) -> None:
 
 
 def _amounts(resources: Mapping[str, float]) -> str:
-    return (
-        " and ".join(f"{resources.get(name, 0):g} {name}" for name in ("CPU", "GPU") if resources.get(name)) or "0 CPU"
-    )
+    amounts = [f"{resources[name]:g} {name}" for name in ("CPU", "GPU") if resources.get(name)]
+    return " and ".join(amounts) or "0 CPU"

@@ -15,30 +15,32 @@ import ray
 import yaml
 from ray._private.state import state
 
-from raymega.launch.driver.admission import Ceiling, NodeType
+from raymega.launch.driver.admission import ClusterLimits, NodeType
 
-Growth = Ceiling | Literal["none", "unknown"]
+Growth = ClusterLimits | Literal["none", "unknown"]
 
 _HEAD = "node:__internal_head__"
 _UNLIMITED = 10**6
-_ASK_SECONDS = 30.0
+_READ_SECONDS = 30.0
 _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
-def present_nodes() -> Ceiling:
+def present_nodes() -> ClusterLimits:
     alive = (node["Resources"] for node in ray.nodes() if node["Alive"])
     shapes = Counter((resources.get("CPU", 0), resources.get("GPU", 0)) for resources in alive)
-    return Ceiling([NodeType("node", {"CPU": cpus, "GPU": gpus}, count) for (cpus, gpus), count in shapes.items()])
+    return ClusterLimits(
+        [NodeType("node", {"CPU": cpus, "GPU": gpus}, count) for (cpus, gpus), count in shapes.items()]
+    )
 
 
 def find_growth() -> Growth:
     """Return what the autoscaler may provide, or that there is none, or that its limits cannot be read."""
     published = state.get_cluster_config()  # by some managed platforms
     if published is not None and published.node_group_configs:
-        return Ceiling([_published_type(group) for group in published.node_group_configs])
+        return ClusterLimits([_published_type(group) for group in published.node_group_configs])
     try:
         head = next(node for node in ray.nodes() if node["Alive"] and _HEAD in node["Resources"])
-        config = _ask_head(head["NodeManagerAddress"])
+        config = _config_from_head(head["NodeManagerAddress"])
         return "none" if config is None else growth_of(config, head["Resources"])
     except Exception:  # a run must never fail for want of a check
         return "unknown"
@@ -49,27 +51,25 @@ def growth_of(config: Mapping[str, Any], head: Mapping[str, float]) -> Growth:
     if "worker_ips" in config["provider"]:
         return "none"
     total = config.get("max_workers", _UNLIMITED)
-    types = [
-        NodeType(
-            name, kind.get("resources") or {}, kind.get("max_workers", 0 if name == config["head_node_type"] else total)
-        )
-        for name, kind in config["available_node_types"].items()
-    ]
-    if any(kind.count and "CPU" not in kind.resources for kind in types):
+    types = []
+    for name, settings in config["available_node_types"].items():
+        default_count = 0 if name == config["head_node_type"] else total
+        types.append(NodeType(name, settings.get("resources") or {}, settings.get("max_workers", default_count)))
+    if any(node_type.count and "CPU" not in node_type.resources for node_type in types):
         return "unknown"  # left for each node to detect
-    return Ceiling(types, total, NodeType("head", head, 1))
+    return ClusterLimits(types, total, NodeType("head", head, 1))
 
 
 def _published_type(group: Any) -> NodeType:
     return NodeType(group.name, dict(group.resources), _UNLIMITED if group.max_count < 0 else group.max_count)
 
 
-def _ask_head(address: str) -> Mapping[str, Any] | None:
+def _config_from_head(address: str) -> Mapping[str, Any] | None:
     port = ray.get_runtime_context().gcs_address.rpartition(":")[2]
     if address == ray.util.get_node_ip_address():
         return _read_config(port)
-    ask: Any = ray.remote(num_cpus=0, resources={_HEAD: 0.001})(_read_config)
-    return ray.get(ask.remote(port), timeout=_ASK_SECONDS)
+    read_config: Any = ray.remote(num_cpus=0, resources={_HEAD: 0.001})(_read_config)
+    return ray.get(read_config.remote(port), timeout=_READ_SECONDS)
 
 
 def _read_config(port: str) -> Mapping[str, Any] | None:

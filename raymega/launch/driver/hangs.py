@@ -28,18 +28,20 @@ def find_stuck(ranks: Mapping[int, RankState]) -> list[int]:
     for state in ranks.values():
         for group, count in (state.collectives or {}).items():
             counts.setdefault(group, []).append(count)
-    ranges = {group: (min(each), max(each)) for group, each in counts.items()}
-    popularity = Counter(state.phase for state in ranks.values())
+    fewest = {group: min(each) for group, each in counts.items()}
+    most = {group: max(each) for group, each in counts.items()}
+    ranks_in_phase = Counter(state.phase for state in ranks.values())
 
-    def innocence(state: RankState) -> tuple[int, ...]:
-        """Signs that the cause is elsewhere, the strongest first."""
+    def evidence_against(state: RankState) -> tuple[int, ...]:
+        """Return the signs that the cause is in another rank, the strongest first."""
         own = (state.collectives or {}).items()
-        ahead = any(count > ranges[group][0] for group, count in own)
-        behind = any(count < ranges[group][1] for group, count in own)
-        responsive, waiting = state.collectives is not None, state.phase in _WAITING
+        ahead = any(count > fewest[group] for group, count in own)
+        behind = any(count < most[group] for group, count in own)
+        responsive = state.collectives is not None
+        waiting = state.phase in _WAITING
         # A rank that is behind may itself be waiting: for a third in another group, or for a pipeline's message.
-        return state.ended, not state.frozen, responsive, ahead, waiting, not behind, popularity[state.phase]
+        return state.ended, not state.frozen, responsive, ahead, waiting, not behind, ranks_in_phase[state.phase]
 
-    scores = {rank: innocence(state) for rank, state in ranks.items()}
+    scores = {rank: evidence_against(state) for rank, state in ranks.items()}
     least = min(scores.values(), default=None)
     return [rank for rank, score in scores.items() if score == least]

@@ -1,11 +1,10 @@
-"""The answer to a fault: try again, leave a node or a GPU out, or give up."""
+"""Deciding what follows a fault: try again, exclude a node or a GPU, or give up."""
 
 from collections.abc import Sequence
 
 from raymega.errors import MEMORY_ADVICE, ConfigError, OutOfMemory, RaymegaError, TrainingError
-from raymega.launch.driver.attempt import Fault
 from raymega.launch.driver.capacity import Capacity
-from raymega.launch.driver.health import Suspect
+from raymega.launch.driver.health import Fault, Suspect
 from raymega.launch.driver.worker_group import WorkerGroup
 from raymega.run.run import Run
 
@@ -13,111 +12,126 @@ _ENOUGH_NODES = 3  # if this many fail and none works, the others are not tried
 
 
 class Recovery:
-    """Its methods raise if trying again is pointless."""
+    """Its public methods return if the supervisor should try again, and raise if that is pointless."""
 
     def __init__(self, run: Run, capacity: Capacity) -> None:
-        self.run, self.capacity, self.health = run, capacity, capacity.health
+        self.run = run
+        self.capacity = capacity
+        self.health = capacity.health
         self.has_connected = False  # whether several ranks have ever formed their groups
         self._faults: list[Fault] = []  # since the last step that got further than any before
-        self._first_step = self._furthest = run.step
-        self._passed: set[str] = set()  # nodes that have reached the data and the run folder
+        self._first_step = run.step
+        self._furthest_step = run.step
+        self._ready_nodes: set[str] = set()  # that have reached the data and the run folder
         self._last_resort_used = False
 
-    def admit(self, crew: WorkerGroup) -> None:
-        """Leave out the nodes of a new crew that cannot train. Their hosts have already tried several times."""
-        self._note_progress()
-        hosts = crew.hosts.values()
-        problems = {Suspect(host.node, host.address): host.problem for host in hosts if host.problem}
-        self._passed |= {host.node for host in hosts} - {suspect.node for suspect in problems}
-        for suspect, problem in problems.items():
-            self.health.leave_out(suspect, problem)
-        if problems and self._is_hopeless(crew):
-            suspect, problem = next(iter(problems.items()))
-            raise ConfigError(f"{suspect} cannot train: {problem}")
-        self._announce(list(problems))
-
-    def survive(self, fault: Fault, crew: WorkerGroup) -> None:
-        if (fault.out_of_memory or isinstance(fault.error, OutOfMemory)) and self.run.shrink_micro_batch():
+    def handle_fault(self, fault: Fault, workers: WorkerGroup) -> None:
+        out_of_memory = fault.out_of_memory or isinstance(fault.error, OutOfMemory)
+        if out_of_memory and self.run.shrink_micro_batch():
             return
         if fault.error is not None and fault.kind != "unreachable":
             raise fault.error
-        if fault.kind == "setup" and not self.has_connected:  # where it has worked, the network may only have blinked
+        if fault.kind == "setup" and not self.has_connected:  # once it has worked, the cause may be a brief outage
             raise TrainingError(fault.message)
+
         self._note_progress()
-        counted = self._count(fault)
-        left_out = self._strike(fault) if fault.kind in ("hardware", "unreachable") else []
-        if left_out and self._is_hopeless(crew):
+        counted = self._counted_faults([*self._faults, fault])
+        excluded = []
+        if fault.kind in ("hardware", "unreachable"):
+            excluded = self._exclude_repeated_suspects(fault)
+        if excluded and self._is_hopeless(workers):
             raise _give_up(fault, "since it has happened before and no other worker can take over")
-        if any(self.health.is_first_time_out(suspect) for suspect in left_out):
-            counted.pop()  # the next try is a different one
+        if any(self.health.is_first_exclusion(suspect) for suspect in excluded):
+            counted.pop()  # the next try runs on other hardware
         else:
             self._faults.append(fault)
-        if self._is_exhausted(counted) and not (left_out := self._last_resort(counted, crew)):
-            count = f"{len(counted)} failures" if len(counted) > 1 else "one failure"
-            raise _give_up(fault, f"after {count} with no progress")
+        if self._is_out_of_retries(counted):
+            excluded = self._exclude_as_last_resort(counted, workers)
+            if not excluded:
+                count = f"{len(counted)} failures" if len(counted) > 1 else "one failure"
+                raise _give_up(fault, f"after {count} with no progress")
+
         stack = f"\n{fault.detail}" if fault.kind == "hang" else ""
         self.run.disrupted("fault", f"{fault.message}; restarting.{stack}", cause=fault.kind, detail=fault.detail)
-        self._announce(left_out)
+        self._report_exclusions(excluded)
+
+    def exclude_unready_nodes(self, workers: WorkerGroup) -> None:
+        """Exclude the nodes of a new worker group that cannot train. Their workers have already tried several times."""
+        self._note_progress()
+        infos = workers.info.values()
+        problems = {Suspect(info.node, info.address): info.problem for info in infos if info.problem}
+        self._ready_nodes |= {info.node for info in infos} - {suspect.node for suspect in problems}
+        for suspect, problem in problems.items():
+            self.health.exclude(suspect, problem)
+        if problems and self._is_hopeless(workers):
+            suspect, problem = next(iter(problems.items()))
+            raise ConfigError(f"{suspect} cannot train: {problem}")
+        self._report_exclusions(list(problems))
 
     def _note_progress(self) -> None:
-        if self.run.step > self._furthest:
-            self._faults, self._furthest, self._last_resort_used = [], self.run.step, False
+        if self.run.step > self._furthest_step:
+            self._furthest_step = self.run.step
+            self._faults = []
+            self._last_resort_used = False
 
-    def _count(self, fault: Fault) -> list[Fault]:
-        """Lost nodes never use up the retries. A lost host counts after all if its node is still there: it crashed."""
+    def _counted_faults(self, faults: Sequence[Fault]) -> list[Fault]:
+        """Return those that use up retries. A lost node never does; a lost worker does if its node is still there."""
         alive = self.capacity.slots({})
-        return [
-            each
-            for each in (*self._faults, fault)
-            if each.kind != "lost" or any(suspect.node in alive for suspect in each.suspects)
-        ]
+        counted = []
+        for fault in faults:
+            if fault.kind != "lost" or any(suspect.node in alive for suspect in fault.suspects):
+                counted.append(fault)
+        return counted
 
-    def _is_exhausted(self, counted: Sequence[Fault]) -> bool:
-        errors = sum(each.kind in ("error", "setup") for each in counted)
-        return errors > 1 or len(counted) > self.run.job.config.cluster.max_restarts
+    def _is_out_of_retries(self, counted: Sequence[Fault]) -> bool:
+        errors = [fault for fault in counted if fault.kind in ("error", "setup")]
+        return len(errors) > 1 or len(counted) > self.run.job.config.cluster.max_restarts
 
-    def _strike(self, fault: Fault) -> list[Suspect]:
-        """Leave out and return the suspects that have failed before."""
-        again = [suspect for suspect in fault.suspects if self.health.has_failed(suspect)]
+    def _exclude_repeated_suspects(self, fault: Fault) -> list[Suspect]:
+        """Exclude and return the suspects that have failed before, and remember the others."""
+        repeated = [suspect for suspect in fault.suspects if self.health.has_failed(suspect)]
         for suspect in fault.suspects:
-            if suspect in again:
-                self.health.leave_out(suspect, fault.message)
+            if suspect in repeated:
+                self.health.exclude(suspect, fault.message)
             else:
                 self.health.note_failure(suspect)
-        return again
+        return repeated
 
-    def _last_resort(self, counted: Sequence[Fault], crew: WorkerGroup) -> list[Suspect]:
-        """If one worker of several died or hung every time, go on without it. A bug would move on, so only once."""
-        fault = counted[-1]
-        alike = all(each.kind in ("killed", "hang") and each.suspects == fault.suspects for each in counted)
-        if not alike or len(counted) < 2 or len(fault.suspects) != 1 or fault.out_of_memory or self._last_resort_used:
+    def _exclude_as_last_resort(self, counted: Sequence[Fault], workers: WorkerGroup) -> list[Suspect]:
+        """If the rank of one worker died or hung every time, go on without it. Only once: a bug recurs elsewhere."""
+        last = counted[-1]
+        if self._last_resort_used or len(counted) < 2 or len(last.suspects) != 1 or last.out_of_memory:
             return []
-        self.health.leave_out(fault.suspects[0], fault.message)
-        if not self._has_room(crew):
+        if not all(fault.kind in ("killed", "hang") and fault.suspects == last.suspects for fault in counted):
             return []
-        self._faults, self._last_resort_used = [], True
-        return list(fault.suspects)
+        self.health.exclude(last.suspects[0], last.message)
+        if not self._has_room(workers):
+            return []
+        self._faults = []
+        self._last_resort_used = True
+        return list(last.suspects)
 
-    def _has_room(self, crew: WorkerGroup) -> bool:
-        return bool(crew.members() or self.capacity.plan(crew.plan))
+    def _has_room(self, workers: WorkerGroup) -> bool:
+        return bool(workers.select_workers() or self.capacity.plan(workers.plan))
 
-    def _is_hopeless(self, crew: WorkerGroup) -> bool:
-        """Whether neither another node nor waiting is likely to help, now that something was left out."""
+    def _is_hopeless(self, workers: WorkerGroup) -> bool:
+        """Whether neither another node nor waiting is likely to help, now that something was excluded."""
         if self.capacity.embedded:
-            return not self._has_room(crew)
-        failing, trained = self.health.nodes_out(), self._furthest > self._first_step
-        healthy = self._passed & self.capacity.slots({}).keys()
-        if not trained:
+            return not self._has_room(workers)
+        failing = self.health.excluded_nodes()
+        has_trained = self._furthest_step > self._first_step
+        healthy = self._ready_nodes & self.capacity.slots({}).keys()
+        if not has_trained:
             healthy.discard(self.capacity.driver_node)  # it sees its own disk, which says nothing about the others
-        if crew.members() or healthy or not failing:
+        if workers.select_workers() or healthy or not failing:
             return False
-        if trained and not failing & self._passed:
-            return False  # only newcomers fail
-        return len(failing) >= _ENOUGH_NODES or not self._has_room(crew)
+        if has_trained and not failing & self._ready_nodes:
+            return False  # only new nodes fail
+        return len(failing) >= _ENOUGH_NODES or not self._has_room(workers)
 
-    def _announce(self, suspects: Sequence[Suspect]) -> None:
+    def _report_exclusions(self, suspects: Sequence[Suspect]) -> None:
         for suspect in suspects:
-            seconds = self.health.seconds_out(suspect)
+            seconds = self.health.exclusion_seconds(suspect)
             self.run.recorder.warn(
                 "left_out",
                 f"Leaving out {suspect}, and trying it again in {seconds:g} s: {self.health.reason(suspect)}.",

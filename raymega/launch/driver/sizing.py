@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from raymega.config.schema import Config
+from raymega.integers import round_up
 
 
 def most_cpus(config: Config) -> int:
@@ -26,9 +27,10 @@ class Sizing:
         if workers == "auto":
             workers = (replica, max(replica, num_gpus))
         low, high = (workers, workers) if isinstance(workers, int) else workers
-        low = -(-low // replica) * replica
+        low = round_up(low, replica)
         useful = config.train.global_batch * replica  # a replica with no sample adds nothing
-        return cls(low, max(low, min(high, useful) // replica * replica), config.layout.tensor, replica)
+        high = min(high, useful) // replica * replica
+        return cls(low, max(low, high), config.layout.tensor, replica)
 
     def fit(self, slots: Mapping[str, int]) -> dict[str, int]:
         """Return the largest legal group that these slots allow, on the fewest nodes; empty if there is none."""
@@ -39,5 +41,6 @@ class Sizing:
         plan = {}
         for node in sorted(usable, key=lambda node: (-usable[node], node)):
             if count := min(left, usable[node]):
-                plan[node], left = count, left - count
+                plan[node] = count
+                left -= count
         return plan

@@ -1,1 +1,1 @@
-"""The rank process under Ray: it joins the process group and runs the engine's loop. It imports no Ray."""
+"""The rank process: it joins the process groups and runs the engine's loop. It imports no Ray."""

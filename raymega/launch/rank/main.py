@@ -1,4 +1,4 @@
-"""The process that trains, under Ray. It talks only to its host, and imports no Ray."""
+"""The process that trains, under Ray. It talks only to its worker, and imports no Ray."""
 
 import faulthandler
 import os
@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from functools import partial
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Never, assert_never
 
 import torch
 import torch.distributed as dist
@@ -24,120 +24,161 @@ from raymega.engine.feed import Build, Load, StepData
 from raymega.engine.loop import Loop
 from raymega.engine.process import tune_process
 from raymega.job.job import Job
-from raymega.job.messages import Ended, Heartbeat
-from raymega.launch.process_group import SetupError, init_process_group, setting_up
-from raymega.launch.protocol import Activity, Failed, Inspect, Launch, Listening, RequestBatches
-from raymega.launch.signals import JOB_ENDINGS
-from raymega.launch.worker.interfaces import use_interface_of
+from raymega.job.messages import Ended, Heartbeat, Metrics
+from raymega.launch import protocol
+from raymega.launch.rank.network import use_interface_of
+from raymega.launch.rank.process_group import SetupError, init_process_group, setting_up
+from raymega.launch.signals import TERMINATION_SIGNALS
 from raymega.launch.worker.readiness import require_run_folder
 from raymega.parallel.mesh import Mesh, count_collectives
 
-_TICK_SECONDS = 0.5
+_HEARTBEAT_SECONDS = 0.5
 # Starting Ray Data takes several processes some seconds each. It waits until the run is under way, and is not worth
 # starting for a run that is nearly over.
-_UNDER_WAY_SECONDS, _NEARLY_OVER_SECONDS = 10.0, 45.0
+_UNDER_WAY_SECONDS = 10.0
+_NEARLY_OVER_SECONDS = 45.0
 
 
-class _HostLink:
-    def __init__(self, control: Connection, data: Connection) -> None:
-        self._control, self._data, self._lock = control, data, threading.Lock()
-        self._ticked, self._paused = 0.0, threading.Event()
+class WorkerLink:
+    """The loop's `Link` under Ray: a pipe to the worker, which relays to the driver."""
+
+    def __init__(
+        self,
+        control: "Connection[protocol.RankToWorker, protocol.WorkerToRank]",
+        batches: "Connection[Never, StepData]",
+    ) -> None:
         self.phase: Callable[[], str] = lambda: "starting"
+        self._control = control
+        self._batches = batches
+        self._send_lock = threading.Lock()
+        self._setup: protocol.RankSetup | None = None
+        self._pause_requested = threading.Event()
+        self._heartbeat_at = 0.0
 
-    def send(self, message: Any) -> None:
-        if isinstance(message, Heartbeat):
-            if time.monotonic() - self._ticked < _TICK_SECONDS:
-                return
-            self._ticked = time.monotonic()
-        with self._lock:
-            self._control.send(message)
-
-    def pause_requested(self) -> bool:
-        return self._paused.is_set()
-
-    def pause(self, *_: object) -> None:
-        self._paused.set()
+    def wait_for_setup(self) -> protocol.RankSetup:
+        while self._setup is None:
+            self._dispatch(self._control.recv())
+        return self._setup
 
     def listen(self) -> None:
         try:
             while True:
-                if isinstance(self._control.recv(), Inspect):
-                    self.send(Activity(self.phase(), count_collectives()))
-                else:
-                    self.pause()
+                self._dispatch(self._control.recv())
         finally:
-            os._exit(1)  # the host is gone
+            os._exit(1)  # the worker is gone
+
+    def _dispatch(self, message: protocol.WorkerToRank) -> None:
+        match message:
+            case protocol.RankSetup():
+                self._setup = message
+            case protocol.PauseRank():
+                self.request_pause()
+            case protocol.InspectRank():
+                self._report_activity()
+            case _:
+                assert_never(message)
+
+    def request_pause(self) -> None:
+        self._pause_requested.set()
+
+    def pause_requested(self) -> bool:
+        return self._pause_requested.is_set()
+
+    def _report_activity(self) -> None:
+        self.send(protocol.RankActivity(self.phase(), count_collectives()))
+
+    def send(self, message: protocol.RankToDriver) -> None:
+        if isinstance(message, Heartbeat):
+            if time.monotonic() - self._heartbeat_at < _HEARTBEAT_SECONDS:
+                return
+            self._heartbeat_at = time.monotonic()
+        self._send_to_worker(protocol.ForwardToDriver(message, can_wait=isinstance(message, Metrics | Heartbeat)))
+
+    def _send_to_worker(self, message: protocol.RankToWorker) -> None:
+        with self._send_lock:
+            self._control.send(message)
 
     def feed(
-        self, last: int, load: Load, splitter: BatchSplitter, steps: Iterable[tuple[int, range]]
+        self, last_step: int, load: Load, splitter: BatchSplitter, steps: Iterable[tuple[int, range]]
     ) -> Iterator[StepData]:
         """Take each step from Ray Data if it has arrived, and otherwise build it: the stream never holds a step up."""
-        began, asked = time.monotonic(), False
-        held: StepData | None = None
-        for count, (step, samples) in enumerate(steps):
-            elapsed = time.monotonic() - began
-            if not asked and elapsed > _UNDER_WAY_SECONDS and elapsed * (last - step) > _NEARLY_OVER_SECONDS * count:
-                asked = True
-                self.send(RequestBatches(splitter, step, samples.stop))
-            while (held is None or held.step < step) and self._data.poll():
-                held = self._data.recv()
-            yield held if held and held.step == step else StepData(step, samples, load(samples))
+        began = time.monotonic()
+        requested = False
+        streamed: StepData | None = None
+        for steps_done, (step, samples) in enumerate(steps):
+            if not requested and _is_worth_streaming(time.monotonic() - began, steps_done, last_step - step):
+                requested = True
+                self._send_to_worker(protocol.RequestBatches(splitter, step, samples.stop))
+            while (streamed is None or streamed.step < step) and self._batches.poll():
+                streamed = self._batches.recv()
+            if streamed is not None and streamed.step == step:
+                yield streamed
+            else:
+                yield StepData(step, samples, load(samples))
 
 
-def main(control: Connection, data: Connection, stacks: int) -> None:
+def _is_worth_streaming(elapsed_seconds: float, steps_done: int, steps_left: int) -> bool:
+    return elapsed_seconds > _UNDER_WAY_SECONDS and elapsed_seconds * steps_left > _NEARLY_OVER_SECONDS * steps_done
+
+
+def rank_main(control: Connection, batches: Connection, stack_fd: int) -> None:
+    """What the fork server runs in a new rank. It never returns: the worker kills it."""
     faulthandler.enable()
-    faulthandler.register(signal.SIGUSR1, stacks)
-    link = _HostLink(control, data)
-    for number in JOB_ENDINGS:
-        signal.signal(number, link.pause)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_ENDINGS)
-    pickled_job, launch, address, gpu = control.recv()
+    faulthandler.register(signal.SIGUSR1, stack_fd)
+    link = WorkerLink(control, batches)
+    for number in TERMINATION_SIGNALS:
+        signal.signal(number, lambda *_: link.request_pause())
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, TERMINATION_SIGNALS)
+    setup = link.wait_for_setup()
     try:
-        job = pickle.loads(pickled_job)
-        with BatchBuilder(job, pickled_job) as builder:
-            threading.Thread(target=link.listen, name="raymega-orders").start()
+        job = pickle.loads(setup.pickled_job)
+        with BatchBuilder(job, setup.pickled_job) as builder:
+            threading.Thread(target=link.listen, name="raymega-listen").start()
             require_run_folder(job)
-            link.send(_train(job, launch, address, gpu, link, builder.build))
+            link.send(_train(job, setup, link, builder.build))
     except BaseException as error:
-        link.send(_failure(error))
-    threading.Event().wait()  # leaving before the driver halts every rank would break the others' collectives
+        link.send(_describe_failure(error))
+    threading.Event().wait()  # exiting before the driver kills every rank would break the others' collectives
 
 
-def _failure(error: BaseException) -> Failed:
-    trace = "".join(traceback.format_exception(error))
-    if isinstance(error, SetupError):
-        if error.__cause__ is None or not is_hardware(error.__cause__):
-            return Failed(str(error), trace, "setup")
-        error = error.__cause__
-    summary = "".join(traceback.format_exception_only(error)).strip()
-    return Failed(summary, trace, cause_of(error), explain(error))
-
-
-def _train(job: Job, launch: Launch, address: str, gpu: int | None, link: _HostLink, build: Build) -> Ended:
-    device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
-    torch.set_num_threads(launch.threads)
+def _train(job: Job, setup: protocol.RankSetup, link: WorkerLink, build: Build) -> Ended:
+    device = torch.device("cpu") if setup.gpu_index is None else torch.device("cuda", setup.gpu_index)
+    torch.set_num_threads(setup.request.num_threads)
     tune_process(job, device)
     # The driver must see a hang first: it can name the rank, and it knows when a slow peer is making progress.
     timeout = timedelta(seconds=4 * job.config.cluster.hang_seconds + 600)
     link.phase = lambda: "connecting"
     with setting_up():
-        if launch.num_ranks > 1:
-            _join(launch, address, device, timeout, link)
+        if setup.request.num_ranks > 1:
+            _join_process_group(setup, device, timeout, link)
         mesh = Mesh.build(device, job.config.layout, timeout)
     link.phase = lambda: "building"
-    loop = Loop(job, launch.start, mesh, link, build)
+    loop = Loop(job, setup.request.start, mesh, link, build)
     link.phase = lambda: loop.engine.stopwatch.phase
     return loop.run(partial(link.feed, job.last_step))
 
 
-def _join(launch: Launch, address: str, device: torch.device, timeout: timedelta, link: _HostLink) -> None:
+def _join_process_group(setup: protocol.RankSetup, device: torch.device, timeout: timedelta, link: WorkerLink) -> None:
     """Form the process group on the address that Ray uses. Left to itself, torch listens on every interface."""
+    request, address = setup.request, setup.address
     use_interface_of(address)
-    if launch.rendezvous is None:
+    if request.rendezvous is None:
         server = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
         port = server.getsockname()[1]
-        store = dist.TCPStore(address, port, None, True, timeout, False, master_listen_fd=server.detach())
-        link.send(Listening((address, port)))
+        store = dist.TCPStore(
+            address, port, is_master=True, timeout=timeout, wait_for_workers=False, master_listen_fd=server.detach()
+        )
+        link.send(protocol.RendezvousOpened((address, port)))
     else:
-        store = dist.TCPStore(*launch.rendezvous, timeout=timeout)
-    init_process_group(device, timeout, store=store, rank=launch.rank, world_size=launch.num_ranks)
+        store = dist.TCPStore(*request.rendezvous, timeout=timeout)
+    init_process_group(device, timeout, store=store, rank=request.rank, world_size=request.num_ranks)
+
+
+def _describe_failure(error: BaseException) -> protocol.RankFailed:
+    trace = "".join(traceback.format_exception(error))
+    if isinstance(error, SetupError):
+        if error.__cause__ is None or not is_hardware(error.__cause__):
+            return protocol.RankFailed(str(error), trace, "setup")
+        error = error.__cause__
+    summary = "".join(traceback.format_exception_only(error)).strip()
+    return protocol.RankFailed(summary, trace, cause_of(error), explain(error))

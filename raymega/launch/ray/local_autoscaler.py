@@ -1,4 +1,4 @@
-"""Ray's own autoscaler and job server, with processes of this machine for nodes. As private as the embedded Ray."""
+"""Ray's own autoscaler and job server, with processes of this machine for nodes. As isolated as the embedded Ray."""
 
 import os
 import secrets
@@ -14,14 +14,14 @@ import yaml
 
 from raymega.config.locate import RUNS_VARIABLE
 from raymega.errors import TrainingError
-from raymega.launch.ray.janitor import janitor
-from raymega.launch.ray.private import PRIVACY_SETTINGS
+from raymega.launch.ray.isolation import PRIVACY_SETTINGS
+from raymega.launch.ray.reaper import reaper
 
 _HEAD_SETTINGS = {
     "RAY_FAKE_CLUSTER": "1",
     "AUTOSCALER_UPDATE_INTERVAL_S": "1",
     "RAY_JOB_STOP_WAIT_TIME_S": "120",
-    "RAY_process_group_cleanup_enabled": "0",  # workers stay in the janitor's process group
+    "RAY_process_group_cleanup_enabled": "0",  # workers stay in the reaper's process group
     "RAY_worker_niceness": "0",
 }
 _OBJECT_STORE_BYTES = 100 * 2**20
@@ -40,13 +40,13 @@ def autoscaling_cluster(config: Path, jobs_folder: Path, version: int = 2) -> It
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
     }
-    with janitor(folder) as group:
+    with reaper(folder) as group:
         command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--num-cpus=0", "--num-gpus=0"]
         command += [f"--port={port}", f"--dashboard-port={dashboard}", f"--dashboard-agent-listen-port={agent}"]
         command += ["--dashboard-host=127.0.0.1", "--min-worker-port=0", "--max-worker-port=0"]
         command += [
             f"--object-store-memory={_OBJECT_STORE_BYTES}",
-            f"--autoscaling-config={_aim(config, folder, port)}",
+            f"--autoscaling-config={_config_for_port(config, folder, port)}",
         ]
         environment = client | _head_environment(folder, jobs_folder, version)
         with (folder / "start.log").open("w") as log:  # not a pipe, which the servers would hold open
@@ -58,7 +58,7 @@ def autoscaling_cluster(config: Path, jobs_folder: Path, version: int = 2) -> It
         yield client | {"RAY_ADDRESS": f"127.0.0.1:{port}", "RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{dashboard}"}
 
 
-def _aim(config: Path, folder: Path, port: int) -> Path:
+def _config_for_port(config: Path, folder: Path, port: int) -> Path:
     """Return a copy of the config whose nodes join this head, and not one on Ray's usual port."""
     settings = yaml.safe_load(config.read_text())
     settings["provider"]["gcs_address"] = f"127.0.0.1:{port}"

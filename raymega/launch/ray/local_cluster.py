@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from raymega.launch.ray.private import private_ray, ray_environment
+from raymega.launch.ray.isolation import isolated_ray, ray_environment
 from raymega.launch.ray.session import ray_session
 
 _OBJECT_STORE_BYTES = 100 * 2**20
@@ -49,8 +49,8 @@ class LocalCluster:
 
 @contextmanager
 def local_cluster() -> Iterator[LocalCluster]:
-    """Start a head, as private as the embedded Ray, and connect this process to it."""
-    with private_ray():
+    """Start a head, as isolated as the embedded Ray, and connect this process to it."""
+    with isolated_ray():
         cluster = LocalCluster()
         with ray_environment({"RAY_ADDRESS": cluster.address}), ray_session():
             yield cluster

@@ -1,6 +1,6 @@
-"""The actor through which the driver and the hosts reach each other.
+"""A Ray actor that queues messages between the driver and the workers.
 
-Letters travel as bytes, so that its process imports nothing but Ray.
+Messages are queued as bytes, so that the actor's process imports nothing but Ray.
 """
 
 import asyncio
@@ -8,61 +8,67 @@ import contextlib
 import pickle
 import time
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import ray
 
-DRIVER = "driver"
+if TYPE_CHECKING:
+    from raymega.launch.protocol import DriverToWorker, Envelope
+
+_DRIVER = "driver"
 
 
-class Envelope(NamedTuple):
-    sender: str
-    token: str  # of the start that it is about; empty for the host itself
-    body: Any
-
-
-class _Boxes:
+class _MailboxActor:
     def __init__(self) -> None:
-        self._boxes: dict[str, list[bytes]] = defaultdict(list)
-        self._bells: dict[str, asyncio.Event] = defaultdict(asyncio.Event)
-        self._seen: dict[str, float] = {}
+        self._queues: dict[str, list[bytes]] = defaultdict(list)
+        self._arrivals: dict[str, asyncio.Event] = defaultdict(asyncio.Event)
+        self._polled_at: dict[str, float] = {}
 
-    async def post(self, letters: list[tuple[str, bytes]]) -> None:
-        for address, letter in letters:
-            self._boxes[address].append(letter)
-            self._bells[address].set()
+    async def put(self, messages: list[tuple[str, bytes]]) -> None:
+        for recipient, message in messages:
+            self._queues[recipient].append(message)
+            self._arrivals[recipient].set()
 
-    async def collect(self, address: str, timeout: float) -> list[bytes]:
-        self._seen[address] = time.monotonic()
+    async def take(self, recipient: str, timeout: float) -> list[bytes]:
+        self._polled_at[recipient] = time.monotonic()
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._bells[address].wait(), timeout)
-        self._bells[address].clear()
-        return self._boxes.pop(address, [])
+            await asyncio.wait_for(self._arrivals[recipient].wait(), timeout)
+        self._arrivals[recipient].clear()
+        return self._queues.pop(recipient, [])
 
-    async def silence(self, addresses: list[str]) -> list[float]:
+    async def silent_seconds(self, recipients: list[str]) -> list[float]:
         now = time.monotonic()
-        return [now - self._seen.get(address, now) for address in addresses]
+        return [now - self._polled_at.get(recipient, now) for recipient in recipients]
 
 
 class Mailbox:
-    """A picklable handle. The actor lives on the driver's node and ends with the driver."""
+    """A picklable handle. The actor lives on the driver's node and ends with the driver.
+
+    A send returns once its messages are queued, which keeps each sender's messages in order.
+    """
 
     def __init__(self) -> None:
-        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-        self._actor: Any = ray.remote(_Boxes).options(num_cpus=0, label_selector=here, max_concurrency=10**5).remote()
+        this_node = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+        actor_class = ray.remote(_MailboxActor).options(num_cpus=0, label_selector=this_node, max_concurrency=10**5)
+        self._actor: Any = actor_class.remote()
 
-    def post(self, letters: Sequence[tuple[str, Envelope]]) -> None:
-        """Returns once they are delivered, which keeps each sender's letters in order."""
-        ray.get(self._actor.post.remote([(address, pickle.dumps(letter)) for address, letter in letters]))
+    def send_to_workers(self, messages: Mapping[str, "DriverToWorker"]) -> None:
+        ray.get(self._actor.put.remote([(worker, pickle.dumps(message)) for worker, message in messages.items()]))
 
-    def collect(self, address: str, timeout: float) -> list[Envelope]:
-        """Wait up to `timeout` for letters. Asking also shows that the owner of `address` is alive."""
-        return [pickle.loads(letter) for letter in ray.get(self._actor.collect.remote(address, timeout))]
+    def send_to_driver(self, envelopes: Sequence["Envelope"]) -> None:
+        ray.get(self._actor.put.remote([(_DRIVER, pickle.dumps(envelope)) for envelope in envelopes]))
 
-    def silence(self, addresses: Sequence[str]) -> dict[str, float]:
-        """Return the seconds since each owner last asked, by the actor's clock: a busy driver accuses nobody."""
-        return dict(zip(addresses, ray.get(self._actor.silence.remote(list(addresses))), strict=True))
+    def receive_from_driver(self, worker: str, timeout: float) -> list["DriverToWorker"]:
+        """Wait up to `timeout` for messages. The call is also the worker's heartbeat."""
+        return [pickle.loads(message) for message in ray.get(self._actor.take.remote(worker, timeout))]
+
+    def receive_from_workers(self, timeout: float) -> list["Envelope"]:
+        return [pickle.loads(envelope) for envelope in ray.get(self._actor.take.remote(_DRIVER, timeout))]
+
+    def silent_seconds(self, workers: Sequence[str]) -> dict[str, float]:
+        """Return the time since each worker's last heartbeat. The actor measures it, since the driver may be busy."""
+        return dict(zip(workers, ray.get(self._actor.silent_seconds.remote(list(workers))), strict=True))
 
     def close(self) -> None:
         ray.kill(self._actor)

@@ -34,7 +34,7 @@ def map_on_ray(
         import ray
 
         workers = workers or max(1, int(ray.cluster_resources().get("CPU", 0)))
-        blocks = (_pack(batch) for batch in chain(first, batches))
+        blocks = (_to_block(batch) for batch in chain(first, batches))
         yield from _map_windows(pickle.dumps(encoder), blocks, workers)
 
 
@@ -42,7 +42,8 @@ def _map_windows(encoder: bytes, blocks: Iterator[pa.Table], workers: int) -> It
     limit = min(workers * _WINDOW_BYTES_PER_WORKER, _MAX_WINDOW_BYTES)
     window = list(_take_bytes(blocks, limit))
     while window:
-        ahead, upcoming = _take_bytes(blocks, limit), list[pa.Table]()
+        ahead = _take_bytes(blocks, limit)
+        upcoming: list[pa.Table] = []
         for encoded in _map_window(encoder, window, workers):
             yield encoded
             upcoming += islice(ahead, 1)  # read on while the workers are busy
@@ -50,7 +51,10 @@ def _map_windows(encoder: bytes, blocks: Iterator[pa.Table], workers: int) -> It
 
 
 def _take_bytes(blocks: Iterator[pa.Table], limit: int) -> Iterator[pa.Table]:
-    while limit > 0 and (block := next(blocks, None)) is not None:
+    while limit > 0:
+        block = next(blocks, None)
+        if block is None:
+            return
         limit -= block.nbytes
         yield block
 
@@ -72,13 +76,13 @@ def _map_window(encoder: bytes, window: list[pa.Table], workers: int) -> Iterato
         yield from map(pickle.loads, block["payload"].to_pylist())
 
 
-def _pack(*values: object) -> pa.Table:
+def _to_block(*values: object) -> pa.Table:
     return pa.table({"payload": pa.array([pickle.dumps(value) for value in values], pa.large_binary())})
 
 
 def _encode_block(block: pa.Table, encoder: bytes) -> pa.Table:
     encode = _load_encoder(encoder)
-    return _pack(*(encode(pickle.loads(payload)) for payload in block["payload"].to_pylist()))
+    return _to_block(*(encode(pickle.loads(payload)) for payload in block["payload"].to_pylist()))
 
 
 @functools.lru_cache(maxsize=1)

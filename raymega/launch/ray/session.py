@@ -1,6 +1,5 @@
 """A connection to Ray for the length of a block: the one that is up, the cluster at RAY_ADDRESS, or an embedded one."""
 
-import logging
 import os
 import signal
 import socket
@@ -19,8 +18,13 @@ import psutil
 import raymega
 from raymega.errors import TrainingError, UserError
 from raymega.hardware import available_cores
-from raymega.launch.ray.private import private_ray
-from raymega.launch.ray.quiet import quiet_ray
+from raymega.launch.ray.isolation import isolated_ray
+from raymega.launch.ray.log_settings import (
+    QUIET_INIT_OPTIONS,
+    no_progress_bars_or_warnings,
+    quiet_logger,
+    quiet_ray_data,
+)
 
 _EMBEDDED_LABEL = "raymega-embedded"
 _OBJECT_STORE_BYTES = 2**30
@@ -30,25 +34,31 @@ _HTTP2_SETTINGS_FRAME = b"\x04"
 
 
 @dataclass(frozen=True)
-class Session:
+class RaySession:
     embedded: bool  # raymega started this Ray: one node, on loopback
 
 
 @contextmanager
-def ray_session(min_cpus: int = 1) -> Iterator[Session]:
+def ray_session(min_cpus: int = 1) -> Iterator[RaySession]:
     """Connect to Ray, silently, and undo at the end whatever that took. Calls may nest.
 
     An embedded Ray offers this process's cores, or `min_cpus` if that is more. Signal handlers stay the caller's,
-    except that a SIGTERM with no handler raises `SystemExit`.
+    except that a SIGTERM with no handler raises `SystemExit`. If the caller has initialised Ray, its logging stays as
+    the caller set it.
     """
     with ExitStack() as stack:
-        stack.enter_context(quiet_ray())
+        stack.enter_context(no_progress_bars_or_warnings())
         import ray
 
         if not ray.is_initialized():
             stack.enter_context(_exit_on_sigterm())
-            stack.enter_context(_joined(address) if (address := cluster_address()) else _embedded(min_cpus))
-        yield Session(embedded=_EMBEDDED_LABEL in ray.get_runtime_context().get_node_labels())
+            stack.enter_context(quiet_logger("ray"))
+            if address := cluster_address():
+                stack.enter_context(_joined(address))
+            else:
+                stack.enter_context(_embedded(min_cpus))
+            stack.enter_context(quiet_ray_data())
+        yield RaySession(embedded=_EMBEDDED_LABEL in ray.get_runtime_context().get_node_labels())
 
 
 def cluster_address() -> str | None:
@@ -61,7 +71,7 @@ def cluster_address() -> str | None:
 def _embedded(min_cpus: int) -> Iterator[None]:
     import ray
 
-    with private_ray():
+    with isolated_ray():
         try:
             _start(max(available_cores(), min_cpus))
             yield
@@ -138,10 +148,12 @@ def _init(**options: Any) -> None:
     from ray.job_config import JobConfig
 
     job = JobConfig(_py_driver_sys_path=_import_roots()[::-1])  # A worker puts each in front of the one before.
+    # Ray would install a handler that exits at once, with no save.
     with patch.object(utils, "set_sigterm_handler", lambda handler: None):
-        ray.init(job_config=job, log_to_driver=False, logging_level=logging.CRITICAL, **options)
+        ray.init(job_config=job, **QUIET_INIT_OPTIONS, **options)
     # Ray's core has put a native handler, which prints a stack trace, in front of Python's.
-    if _on_main_thread() and (handler := signal.getsignal(signal.SIGTERM)) is not None:
+    handler = signal.getsignal(signal.SIGTERM)
+    if handler is not None and _on_main_thread():
         signal.signal(signal.SIGTERM, handler)
 
 

@@ -1,7 +1,7 @@
 """Starting Ray Train workers that outlive each other. Every private part of Ray Train that raymega uses is here.
 
 Stock Ray Train kills all its workers when one fails, and can then wait a minute for the dead node. Here it only
-reports the loss, and the survivors are regrouped. `tests/launch/test_trainer.py` pins the names.
+reports the loss, and the survivors are regrouped. `tests/launch/test_ray_train.py` pins the names.
 """
 
 import sys
@@ -34,52 +34,64 @@ _NSIGHT = {"nsight": {"t": "cuda,nvtx,cublas,osrt", "trace-fork-before-exec": "t
 
 
 @dataclass(frozen=True)
-class Workers:
-    controller: Any  # killing it ends the workers
-    running: ray.ObjectRef  # ready once the controller has given up
+class ControllerHandle:
+    """The driver's handle on Ray Train's controller."""
+
+    actor: Any  # killing it ends the workers
+    result: ray.ObjectRef  # ready once the controller has given up
+
+    def error(self) -> str | None:
+        """Return why the controller gave up, or None while it runs."""
+        ready, _ = ray.wait([self.result], timeout=0)
+        if not ready:
+            return None
+        try:
+            return str(ray.get(self.result))
+        except ray.exceptions.RayError as error:
+            return str(error)
 
 
 def start_workers(
     function: Callable[[], None],
-    placement: PlacementGroup,
+    placement_group: PlacementGroup,
     on_death: Callable[[int, str], None],
     scratch: str,
     nsight: bool,
-) -> Workers:
+) -> ControllerHandle:
     """Run `function` in a Ray Train worker on each bundle. `on_death` is called, in the controller, for each loss."""
-    resources = placement.bundle_specs[0]
-    # Ray's annotations still name the older config classes.
+    resources = placement_group.bundle_specs[0]
     environment = _NSIGHT if nsight else None
+    # Ray's annotations still name the older config classes.
     run_config: Any = RunConfig(storage_path=tempfile.mkdtemp(dir=scratch), worker_runtime_env=environment)
     trainer: Any = DataParallelTrainer(
         function,
         backend_config=_SharedGpusConfig(),
         scaling_config=ScalingConfig(
-            num_workers=placement.bundle_count, use_gpu="GPU" in resources, resources_per_worker=resources
+            num_workers=placement_group.bundle_count, use_gpu="GPU" in resources, resources_per_worker=resources
         ),
         run_config=run_config,
     )
-    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-    controller: Any = ray.remote(num_cpus=0, label_selector=here, runtime_env={"env_vars": _SETTINGS})(_Controller)
+    this_node = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    controller: Any = ray.remote(num_cpus=0, label_selector=this_node, runtime_env={"env_vars": _SETTINGS})(_Controller)
     actor = controller.remote(
-        placement,
+        placement_group,
         train_fn_ref=ObjectRefWrapper(trainer._get_train_func()),
         train_run_context=trainer.train_run_context,
-        scaling_policy=_Placed(trainer.scaling_config),
-        failure_policy=_Report(on_death),
+        scaling_policy=_PlacedScalingPolicy(trainer.scaling_config),
+        failure_policy=_ReportDeathsPolicy(on_death),
         callbacks=[AcceleratorSetupCallback(trainer.backend_config, trainer.scaling_config)],
     )
-    return Workers(actor, actor.run_and_explain.remote())
+    return ControllerHandle(actor, actor.run_and_explain.remote())
 
 
 class _Controller(TrainController):
-    def __init__(self, placement: PlacementGroup, **arguments: Any) -> None:
-        class PlacedGroup(WorkerGroup):
+    def __init__(self, placement_group: PlacementGroup, **arguments: Any) -> None:
+        class PlacedWorkerGroup(WorkerGroup):
             def _create_placement_group(self, *_: Any) -> DefaultPlacementGroupHandle:
-                return DefaultPlacementGroupHandle(placement)
+                return DefaultPlacementGroupHandle(placement_group)
 
-        self.worker_group_cls = PlacedGroup
-        # This actor serves `ray.train.report`, which no host calls, and would cost a process and its imports.
+        self.worker_group_cls = PlacedWorkerGroup
+        # This actor serves `ray.train.report`, which no worker calls, and would cost a process and its imports.
         absent = SimpleNamespace(options=lambda **_: SimpleNamespace(remote=lambda **_: "absent"))
         vars(sys.modules[WorkerGroup.__module__])["SynchronizationActor"] = absent
         super().__init__(**arguments)
@@ -89,7 +101,7 @@ class _Controller(TrainController):
         return str(self.get_training_failed_error())
 
 
-class _Placed(FixedScalingPolicy):
+class _PlacedScalingPolicy(FixedScalingPolicy):
     """The driver has the resources already, and speaks to the autoscaler itself."""
 
     def after_controller_start(self, train_run_context: Any) -> None:
@@ -99,9 +111,12 @@ class _Placed(FixedScalingPolicy):
         pass
 
 
-class _Report(FailurePolicy):
+class _ReportDeathsPolicy(FailurePolicy):
+    """Reports each dead worker once, and leaves the others running."""
+
     def __init__(self, on_death: Callable[[int, str], None]) -> None:
-        self._on_death, self._reported = on_death, set[int]()
+        self._on_death = on_death
+        self._reported: set[int] = set()
 
     def make_decision(self, training_failed_error: Any) -> FailureDecision:
         failures = getattr(training_failed_error, "worker_failures", None)
@@ -113,7 +128,7 @@ class _Report(FailurePolicy):
         return FailureDecision.NOOP
 
 
-class _SharedGpus(Backend):
+class _SharedGpusBackend(Backend):
     share_cuda_visible_devices = True
 
 
@@ -121,4 +136,4 @@ class _SharedGpus(Backend):
 class _SharedGpusConfig(BackendConfig):
     @property
     def backend_cls(self) -> type[Backend]:
-        return _SharedGpus
+        return _SharedGpusBackend

@@ -1,4 +1,4 @@
-"""What a Ray Train worker runs: it hosts one rank at a time, feeds it, and passes its messages on."""
+"""What a Ray Train worker runs: it forks one rank at a time, streams its batches, and relays its messages."""
 
 import contextlib
 import os
@@ -8,7 +8,8 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from typing import Any, NoReturn
+from functools import partial
+from typing import NoReturn, assert_never
 
 import ray
 import ray.train
@@ -16,162 +17,202 @@ import ray.train
 from raymega.engine.feed import prefetch
 from raymega.errors import UserError
 from raymega.hardware import available_cores
-from raymega.job.messages import Event, Heartbeat, Metrics, Output, Start
+from raymega.job.messages import Event, Output, Start
 from raymega.launch import protocol
-from raymega.launch.ray.data import windows
-from raymega.launch.ray.mailbox import DRIVER, Envelope, Mailbox
-from raymega.launch.worker.fork_server import Child, ForkServer
-from raymega.launch.worker.oom import OomWatch
-from raymega.launch.worker.preemption import await_notice
+from raymega.launch.protocol import Envelope
+from raymega.launch.ray.data import stream_windows
+from raymega.launch.ray.mailbox import Mailbox
+from raymega.launch.worker.fork_server import ForkServer, RankProcess
+from raymega.launch.worker.oom import OomMonitor
+from raymega.launch.worker.preemption import wait_for_notice
 from raymega.launch.worker.readiness import NodeUnready, open_job
 
-_ROUTINE_SECONDS = 0.5  # how long routine messages may wait for company: each delivery costs milliseconds
-_LAST_WORDS_SECONDS = 10.0
+_BATCHING_SECONDS = 0.5  # how long a message that can wait is held: each delivery costs milliseconds
+_CRASH_REPORT_SECONDS = 10.0
+# FSDP imports the compiler at its first step, which would otherwise be paid at every restart.
+_SHARDING_MODULES = ("torch.distributed.fsdp", "torch.distributed.pipelining", "torch._dynamo")
 
 
-def host_name(crew: str, index: int) -> str:
-    return f"{crew}/{index}"
+def worker_name(group_name: str, index: int) -> str:
+    return f"{group_name}/{index}"
 
 
-def host_main(crew: str, mailbox: Mailbox, job: bytes, sharded: bool) -> None:
-    name = host_name(crew, ray.train.get_context().get_world_rank())
+def worker_main(group_name: str, mailbox: Mailbox, pickled_job: bytes, sharded: bool) -> None:
+    """The training function that Ray Train is given. It never returns."""
+    name = worker_name(group_name, ray.train.get_context().get_world_rank())
     try:
-        _Host(name, mailbox, job, sharded).serve()
+        fork_server = ForkServer(group_name, _SHARDING_MODULES if sharded else ())
+        Worker(name, mailbox, fork_server, pickled_job).serve()
     except Exception:
         _crash(name, mailbox)
 
 
-class _Host:
-    def __init__(self, name: str, mailbox: Mailbox, job: bytes, sharded: bool) -> None:
-        self.name, self.mailbox, self.pickled_job = name, mailbox, job
-        # FSDP imports the compiler at its first step, which would otherwise be paid at every restart.
-        self.nursery = ForkServer(
-            name.partition("/")[0],
-            ["torch.distributed.fsdp", "torch.distributed.pipelining", "torch._dynamo"] if sharded else [],
-        )
-        self.address = ray.util.get_node_ip_address()
-        self.outbox: queue.SimpleQueue[Envelope] = queue.SimpleQueue()
-        self.token = ""  # of the last start
-        self.child: Child | None = None
-        self.relay: threading.Thread | None = None
-        self.oom = OomWatch()
+class Worker:
+    def __init__(self, name: str, mailbox: Mailbox, fork_server: ForkServer, pickled_job: bytes) -> None:
+        self._name = name
+        self._mailbox = mailbox
+        self._fork_server = fork_server
+        self._pickled_job = pickled_job
+        self._address = ray.util.get_node_ip_address()
+        self._outbox: queue.SimpleQueue[tuple[Envelope, bool]] = queue.SimpleQueue()  # with whether it can wait
+        self._oom_monitor = OomMonitor()
+        # Of the last rank. They change only after its relay has ended.
+        self._start: Start | None = None
+        self._rank: RankProcess | None = None
+        self._relay_thread: threading.Thread | None = None
 
     def serve(self) -> None:
-        self._spawn(self._post)
-        self._introduce()
+        self._spawn("send", self._send_outbox)
+        self._report_ready()
         while True:
-            self.oom.look()
-            for letter in self.mailbox.collect(self.name, timeout=1.0):
-                self._obey(letter)
+            self._oom_monitor.poll()
+            for message in self._mailbox.receive_from_driver(self._name, timeout=1.0):
+                self._dispatch(message)
 
-    def _introduce(self) -> None:
+    def _relay(self, rank: RankProcess) -> None:
+        """Take the rank's messages until it exits."""
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                self._dispatch(rank.control.recv())
+        code, killed, output = rank.wait()
+        self._send(protocol.RankExited(code, killed, output, self._oom_monitor.just_killed()), self._token)
+
+    def _dispatch(self, message: protocol.DriverToWorker | protocol.RankToWorker) -> None:
+        """Handle a message from the driver, on the main thread, or from the rank, on the relay's."""
+        match message:
+            case protocol.StartRank():
+                self._start_rank(message)
+            case protocol.PauseRank():
+                self._send_to_rank(message)
+            case protocol.KillRank():
+                self._kill_rank()
+            case protocol.InspectRank():
+                self._inspect_rank(message)
+            case protocol.ForwardToDriver():
+                self._send(message.message, self._token, message.can_wait)
+            case protocol.RequestBatches():
+                self._start_stream(message)
+            case _:
+                assert_never(message)
+
+    def _start_rank(self, request: protocol.StartRank) -> None:
+        if self._rank is not None and self._relay_thread is not None:
+            self._rank.kill()
+            self._relay_thread.join()
+        token = request.start.token
+        self._start = request.start
+        self._rank = self._fork_server.fork(on_output=lambda data: self._send(Output(request.rank, data), token))
+        self._send(protocol.RankStarted(self._rank.pid), token)
+        self._send_to_rank(protocol.RankSetup(self._pickled_job, request, self._address, _gpu_index()))
+        self._relay_thread = self._spawn("relay", partial(self._relay, self._rank))
+
+    def _kill_rank(self) -> None:
+        if self._rank is not None:
+            self._rank.kill()
+            self._send(protocol.KillAcknowledged(), self._token)
+
+    def _inspect_rank(self, request: protocol.InspectRank) -> None:
+        if self._rank is not None:
+            self._send_to_rank(request)
+            self._send(protocol.RankStack(self._rank.stack()), self._token)
+
+    def _start_stream(self, request: protocol.RequestBatches) -> None:
+        assert self._rank is not None and self._start is not None
+        self._spawn("stream", partial(self._stream_batches, self._rank, self._start, request))
+
+    def _stream_batches(self, rank: RankProcess, start: Start, request: protocol.RequestBatches) -> None:
         try:
-            self.job = open_job(self.pickled_job)
-            problem = self.nursery.ready()
+            dataset = self._job.training_data(start.progress)
+            with contextlib.closing(prefetch(stream_windows(self._job, dataset, request), depth=1)) as windows:
+                for window in windows:
+                    for pickled_step in window:
+                        rank.batches.send_bytes(pickled_step)
+        except ConnectionError:
+            pass  # the rank has exited
+        except Exception as error:
+            reason = str(error).strip().rpartition("\n")[2]
+            message = f"Ray Data stopped on {self._address} ({reason}); the worker builds its own batches."
+            self._send(Event("stream_failed", message, {"level": "warning"}), start.token)
+
+    def _report_ready(self) -> None:
+        try:
+            self._job = open_job(self._pickled_job)
+            problem = self._fork_server.wait_for_imports()
         except NodeUnready as error:
             problem = str(error)
         except UserError as error:
-            self._say("", protocol.Refused(error))
+            self._send(protocol.JobRejected(error))
             return
-        node, gpu = ray.get_runtime_context().get_node_id(), next(map(str, ray.get_gpu_ids()), None)
-        self._say("", protocol.Hello(node, self.address, available_cores(), os.getpid(), problem, gpu))
-        if not problem and self.job.config.cluster.preemption_notices != "none":
-            self._spawn(self._watch)
+        node = ray.get_runtime_context().get_node_id()
+        gpu = next(map(str, ray.get_gpu_ids()), None)
+        self._send(protocol.WorkerReady(node, self._address, available_cores(), os.getpid(), problem, gpu))
+        if not problem and self._job.config.cluster.preemption_notices != "none":
+            self._spawn("preemption", self._watch_for_preemption)
 
-    def _obey(self, letter: Envelope) -> None:
-        order = letter.body
-        if isinstance(order, protocol.Launch):
-            self._launch(order)
-        elif isinstance(order, protocol.Halt) and self.child is not None:
-            self.child.kill()
-            self._say(letter.token, protocol.Halting())
-        elif isinstance(order, protocol.Pause | protocol.Inspect) and self.child is not None:
-            with contextlib.suppress(OSError):
-                self.child.control.send(order)
-            if isinstance(order, protocol.Inspect):
-                self._say(letter.token, protocol.Stack(self.child.stack()))
-
-    def _launch(self, launch: protocol.Launch) -> None:
-        if self.child is not None and self.relay is not None:
-            self.child.kill()
-            self.relay.join()
-        self.token = launch.start.token
-        self.child = child = self.nursery.fork(lambda data: self._say(launch.start.token, Output(launch.rank, data)))
-        self._say(launch.start.token, protocol.Launched(child.pid))
-        with contextlib.suppress(OSError):  # it is already dead, which the relay will report
-            child.control.send((self.pickled_job, launch, self.address, _gpu_index()))
-        self.relay = self._spawn(self._relay, child, launch.start)
-
-    def _relay(self, child: Child, start: Start) -> None:
-        with contextlib.suppress(EOFError, OSError):
-            while message := child.control.recv():
-                if isinstance(message, protocol.RequestBatches):
-                    self._spawn(self._stream, child, start, message)
-                else:
-                    self._say(start.token, message)
-        self._say(start.token, protocol.Exited(*child.wait(), out_of_memory=self.oom.just_killed()))
-
-    def _stream(self, child: Child, start: Start, request: protocol.RequestBatches) -> None:
-        try:
-            dataset = self.job.training_data(start.progress)
-            with contextlib.closing(prefetch(windows(self.job, dataset, request), depth=1)) as ahead:
-                for window in ahead:
-                    for step in window:
-                        child.data.send_bytes(step)
-        except ConnectionError:
-            pass  # the rank has ended
-        except Exception as error:
-            reason = str(error).strip().rpartition("\n")[2]
-            message = f"Ray Data stopped on {self.address} ({reason}); the worker builds its own batches."
-            self._say(start.token, Event("stream_failed", message, {"level": "warning"}))
-
-    def _watch(self) -> None:
+    def _watch_for_preemption(self) -> None:
         def warn(problem: str) -> None:
-            self._say(self.token, Event("notices_failed", f"On {self.address}, {problem}.", {"level": "warning"}))
+            self._send(Event("notices_failed", f"On {self._address}, {problem}.", {"level": "warning"}), self._token)
 
-        cluster = self.job.config.cluster
-        self._say("", protocol.Notice(await_notice(cluster.preemption_notices, cluster.metadata_url, warn)))
+        cluster = self._job.config.cluster
+        notice = wait_for_notice(cluster.preemption_notices, cluster.metadata_url, warn)
+        self._send(protocol.PreemptionNotice(notice))
 
-    def _say(self, token: str, body: Any) -> None:
-        self.outbox.put(Envelope(self.name, token, body))
+    @property
+    def _token(self) -> str:
+        return "" if self._start is None else self._start.token
 
-    def _post(self) -> None:
+    def _send_to_rank(self, message: protocol.WorkerToRank) -> None:
+        if self._rank is not None:
+            with contextlib.suppress(OSError):  # it has exited, which the relay reports
+                self._rank.control.send(message)
+
+    def _send(self, message: protocol.WorkerToDriver, token: str = "", can_wait: bool = False) -> None:
+        """Queue a message for the driver. Callable from any thread."""
+        self._outbox.put((Envelope(self._name, message, token), can_wait))
+
+    def _send_outbox(self) -> None:
         while True:
-            letters, deadline = [self.outbox.get()], time.monotonic() + _ROUTINE_SECONDS
+            envelope, can_wait = self._outbox.get()
+            envelopes = [envelope]
+            deadline = time.monotonic() + _BATCHING_SECONDS
             with contextlib.suppress(queue.Empty):
-                while isinstance(letters[-1].body, Metrics | Heartbeat):
-                    letters.append(self.outbox.get(timeout=max(0.0, deadline - time.monotonic())))
-            self.mailbox.post([(DRIVER, letter) for letter in letters])
+                while can_wait:
+                    envelope, can_wait = self._outbox.get(timeout=max(0.0, deadline - time.monotonic()))
+                    envelopes.append(envelope)
+            self._mailbox.send_to_driver(envelopes)
 
-    def _spawn(self, function: Callable[..., None], *args: Any) -> threading.Thread:
+    def _spawn(self, name: str, function: Callable[[], None]) -> threading.Thread:
+        """Start a thread whose exception ends the whole worker."""
+
         def run() -> None:
             try:
-                function(*args)
+                function()
             except BaseException:
-                _crash(self.name, self.mailbox)
+                _crash(self._name, self._mailbox)
 
-        thread = threading.Thread(target=run, name=f"raymega{function.__name__}", daemon=True)
+        thread = threading.Thread(target=run, name=f"raymega-{name}", daemon=True)
         thread.start()
         return thread
 
 
 def _crash(name: str, mailbox: Mailbox) -> NoReturn:
-    """Tell Ray's log and the driver of the exception being handled, and end: a half-dead host would hang the run."""
+    """Report the current exception to Ray's log and the driver, and exit: a half-dead worker would hang the run."""
     try:
         trace = traceback.format_exc()
         with contextlib.suppress(OSError):  # the log's disk may be full
             print(trace, file=sys.stderr, flush=True)
-        # The thread that posts may be the one that failed, and the driver may be out of reach.
-        letters = [(DRIVER, Envelope(name, "", protocol.Crashed(trace)))]
-        sender = threading.Thread(target=mailbox.post, args=(letters,), daemon=True)
+        # The thread that sends may be the one that failed, and the driver may be out of reach.
+        envelopes = [Envelope(name, protocol.WorkerCrashed(trace))]
+        sender = threading.Thread(target=mailbox.send_to_driver, args=(envelopes,), daemon=True)
         sender.start()
-        sender.join(_LAST_WORDS_SECONDS)
+        sender.join(_CRASH_REPORT_SECONDS)
     finally:
         os._exit(1)
 
 
 def _gpu_index() -> int | None:
     """Ray Train shows each worker all of the run's GPUs on its node, so that NCCL can use the links between them."""
-    if not (own := ray.get_gpu_ids()):
+    gpu_ids = ray.get_gpu_ids()
+    if not gpu_ids:
         return None
-    return os.environ["CUDA_VISIBLE_DEVICES"].split(",").index(str(own[0]))
+    return os.environ["CUDA_VISIBLE_DEVICES"].split(",").index(str(gpu_ids[0]))

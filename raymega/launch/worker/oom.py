@@ -8,20 +8,21 @@ from pathlib import Path
 _RECENT_SECONDS = 5.0
 
 
-class OomWatch:
-    """Call `look` about once a second, so that an old kill of some other process is not taken for a new one."""
+class OomMonitor:
+    """Call `poll` about once a second, so that an old kill of some other process is not taken for a new one."""
 
     def __init__(self) -> None:
-        self._count, self._rose_at = count_oom_kills(), -math.inf
+        self._count = count_oom_kills()
+        self._rose_at = -math.inf
 
-    def look(self) -> None:
+    def poll(self) -> None:
         count = count_oom_kills()
         if count > self._count:
             self._rose_at = time.monotonic()
         self._count = count
 
     def just_killed(self) -> bool:
-        self.look()
+        self.poll()
         return time.monotonic() - self._rose_at < _RECENT_SECONDS
 
 

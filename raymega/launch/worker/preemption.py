@@ -1,7 +1,6 @@
 """Asking a cloud's metadata server whether this machine is about to be taken back."""
 
 import http.client
-import itertools
 import json
 import time
 from collections.abc import Callable
@@ -9,26 +8,29 @@ from urllib.parse import urlsplit
 
 POLL_SECONDS = 2.0  # Google gives 30 s of notice, and Amazon 120
 _TIMEOUT_SECONDS = 2.0
-_FAILURES_BEFORE_WARNING, _FAILURES_BETWEEN_WARNINGS = 15, 900
+_FAILURES_BEFORE_WARNING = 15
+_FAILURES_BETWEEN_WARNINGS = 900
 
 
-def await_notice(cloud: str, url: str | None, warn: Callable[[str], None]) -> str:
+def wait_for_notice(cloud: str, url: str | None, warn: Callable[[str], None]) -> str:
     """Return the notice, once there is one. A server that fails is never taken for a notice."""
-    ask, default = _CLOUDS[cloud]
-    url, failures = url or default, itertools.count(1)
+    ask, default_url = _CLOUDS[cloud]
+    url = url or default_url
+    failures = 0  # in a row
     while True:
         try:
             if notice := ask(url):
                 return notice
-            failures = itertools.count(1)
+            failures = 0
         except (OSError, ValueError, http.client.HTTPException) as error:
-            if next(failures) % _FAILURES_BETWEEN_WARNINGS == _FAILURES_BEFORE_WARNING:
+            failures += 1
+            if failures % _FAILURES_BETWEEN_WARNINGS == _FAILURES_BEFORE_WARNING:
                 warn(f"{url} does not answer as {cloud}'s metadata server ({error}), so a pre-emption would be missed")
         time.sleep(POLL_SECONDS)
 
 
 def _ask_aws(url: str) -> str | None:
-    """IMDSv2. A token for each question spares tracking its expiry."""
+    """Ask through IMDSv2. A new token for each request spares tracking its expiry."""
     token = _request("PUT", f"{url.rstrip('/')}/latest/api/token", {"X-aws-ec2-metadata-token-ttl-seconds": "60"})
     if token is None:
         raise ValueError("it gives no token")

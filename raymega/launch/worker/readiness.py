@@ -26,7 +26,7 @@ def open_job(pickled_job: bytes) -> Job:
 
 
 def require_run_folder(job: Job) -> None:
-    """Without this check, a mount that has gone would make a sound checkpoint look damaged."""
+    """Raise `NodeUnready` if the folder is not seen. A missing mount would make a sound checkpoint look damaged."""
     folder = job.config.run.dir
     try:
         seen = (storage_path(folder) / INFO).stat()

@@ -1,4 +1,4 @@
-"""Opening a run under either launcher: its folder, its mirrors, and its last words."""
+"""Opening a run under either launcher: taking its folder, starting its reporters, and recording its end."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -39,7 +39,7 @@ class Parent:
 def open_run(
     job: Job, reporters: Sequence[Reporter] = (), quiet: bool = False, parent: Parent | None = None
 ) -> Iterator[Run]:
-    """Take the run folder and start its mirrors; on leaving, record a true final status. A refusal changes nothing."""
+    """Take the run folder and start its reporters; on leaving, record the final status. A refusal changes nothing."""
     folder = storage_path(job.config.run.dir)
     with contextlib.ExitStack() as stack:
         try:
@@ -50,12 +50,9 @@ def open_run(
             run = Run(job, owner)
         except OSError as error:
             raise CheckpointError(f"run.dir={folder} cannot be used: {error}") from None
-        run.recorder.reporters += [] if quiet else [ConsoleReporter(job.steps, job.config.run.log_every)]
-        run.mlflow = _mlflow(run, parent)
-        earlier, run.pulse = _last_sign_of_life(run), _pulse(run)
-        # They close in reverse, so MLflow gets the last pulse.
-        run.recorder.reporters += filter(None, [*reporters, run.mlflow, _dllogger(run), run.pulse])
-        run.recorder.event("open", f"raymega {__version__} opened the run.", step=run.step, **earlier)
+        previous_driver = _previous_driver_status(run)  # before the status file is overwritten
+        _add_reporters(run, reporters, quiet, parent)
+        run.recorder.event("open", f"raymega {__version__} opened the run.", step=run.step, **previous_driver)
         for note in job.data.notes:
             run.recorder.event("data", note)
         for warning in job.warnings:
@@ -79,14 +76,27 @@ def open_run(
                 run.close(status)
 
 
+def _add_reporters(run: Run, reporters: Sequence[Reporter], quiet: bool, parent: Parent | None) -> None:
+    if not quiet:
+        run.recorder.reporters.append(ConsoleReporter(run.job.steps, run.job.config.run.log_every))
+    run.mlflow = _mlflow_reporter(run, parent)
+    run.status_reporter = _status_reporter(run)
+    # They close in reverse, so MLflow gets the last status.
+    run.recorder.reporters += filter(None, [*reporters, run.mlflow, _dllogger_reporter(run), run.status_reporter])
+
+
 def _leave_mlflow_to_a_successor(run: Run) -> None:
+    """Do not end an MLflow run that the driver which took the folder over is still writing."""
+    if run.mlflow is None:
+        return
     with contextlib.suppress(CheckpointError, OSError):
-        if run.mlflow is not None and (info := read_info(run.dir)) and info.identity == run.info.identity:
+        info = read_info(run.dir)
+        if info is not None and info.identity == run.info.identity:
             run.mlflow.abandon()
 
 
 def _write_report(run: Run, status: Status) -> None:
-    """An evaluation has nothing to report, and a store that is down is not waited for."""
+    """Write report.html. An evaluation has nothing to report, and a store that is down is not waited for."""
 
     def write() -> None:
         run.owner.claim.prove()
@@ -106,30 +116,31 @@ def _write_report(run: Run, status: Status) -> None:
         run.recorder.warn("report", f"{REPORT} was not written ({error!r}); `raymega report` makes it.")
 
 
-def _last_sign_of_life(run: Run) -> dict[str, float]:
-    """Return how far a driver that died had come. In object storage, its record lags behind its pulse."""
+def _previous_driver_status(run: Run) -> dict[str, float]:
+    """Return how far a driver that died had come. In object storage, its record lags behind its status file."""
     with contextlib.suppress(CheckpointError, OSError):
-        if (pulse := read_pulse(run.dir)) and pulse.ended is None:
-            return {"last_step": pulse.step, "last_heard": pulse.time}
+        status = read_pulse(run.dir)
+        if status is not None and status.ended is None:
+            return {"last_step": status.step, "last_heard": status.time}
     return {}
 
 
-def _pulse(run: Run) -> StatusReporter:
-    def mirror(pulse: RunStatus) -> None:
+def _status_reporter(run: Run) -> StatusReporter:
+    def show_in_mlflow(status: RunStatus) -> None:
         if run.mlflow is not None:
-            run.mlflow.show_progress(headline(pulse))
+            run.mlflow.show_progress(headline(status))
 
-    pulse = RunStatus(run.job.steps, run.job.config.cluster.hang_seconds)
-    return StatusReporter(run.dir, pulse, run.recorder.recent(), mirror)
+    status = RunStatus(run.job.steps, run.job.config.cluster.hang_seconds)
+    return StatusReporter(run.dir, status, run.recorder.recent(), show_in_mlflow)
 
 
-def _dllogger(run: Run) -> Reporter | None:
-    if not (name := run.job.config.run.dllogger):
+def _dllogger_reporter(run: Run) -> Reporter | None:
+    name = run.job.config.run.dllogger
+    if not name:
         return None
+    is_absolute = name.startswith(("/", "~")) or "://" in name
     return DlloggerReporter(
-        file=run.owner.claim.guard(storage_path(name))
-        if name.startswith(("/", "~")) or "://" in name
-        else run.dir / name,
+        file=run.owner.claim.guard(storage_path(name)) if is_absolute else run.dir / name,
         params=run.recipe,
         epoch_size=run.job.data.train.size,
         history=run.recorder.history,
@@ -138,7 +149,7 @@ def _dllogger(run: Run) -> Reporter | None:
     )
 
 
-def _mlflow(run: Run, parent: Parent | None) -> MlflowReporter | None:
+def _mlflow_reporter(run: Run, parent: Parent | None) -> MlflowReporter | None:
     if run.tracking_uri is None:
         return None
     return MlflowReporter(

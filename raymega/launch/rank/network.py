@@ -19,7 +19,7 @@ def use_interface_of(address: str) -> None:
 
 
 def _set_in_nccl_conf(variable: str) -> bool:
-    """NCCL also takes its settings from these files, and the environment would override them."""
+    """Whether one of NCCL's own files sets the variable. The environment would override it."""
     for path in (os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf"), "/etc/nccl.conf"):
         with contextlib.suppress(OSError):
             if any(line.startswith(f"{variable}=") for line in Path(path).read_text(errors="replace").splitlines()):

@@ -1,7 +1,7 @@
-"""The recipe for a Ray that concerns nobody else: loopback only, no look-ups, no telemetry, nothing left behind.
+"""Isolating a Ray that raymega starts itself: loopback only, no look-ups, no telemetry, nothing left behind.
 
-Ray has no switch for some of this, so a few of its private functions are replaced while the recipe is in force. A
-name that has moved raises `AttributeError` before any process starts.
+Ray has no switch for some of this, so a few of its private functions are replaced while such a Ray runs. None of this
+applies to a user's own cluster. A name that has moved raises `AttributeError` before any process starts.
 """
 
 import os
@@ -17,8 +17,8 @@ from typing import Any
 from unittest.mock import patch
 
 from raymega.errors import Interrupted, LostFolder, UserError
-from raymega.launch.ray.janitor import janitor
-from raymega.launch.signals import JOB_ENDINGS
+from raymega.launch.ray.reaper import reaper
+from raymega.launch.signals import TERMINATION_SIGNALS
 
 _LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 
@@ -31,7 +31,7 @@ PRIVACY_SETTINGS = {
 }
 
 _RUNTIME_SETTINGS = {
-    # Workers stay in the janitor's process group.
+    # Workers stay in the reaper's process group.
     "RAY_process_group_cleanup_enabled": "0",
     # Ray lowers its workers' priority, which starves them when anything else runs on the machine.
     "RAY_worker_niceness": "0",
@@ -42,7 +42,7 @@ _RUNTIME_SETTINGS = {
 }
 
 # The dashboard head starts even with include_dashboard=False, and asks three clouds' metadata servers where it is.
-# The monitors serve the autoscaler and log forwarding. The reaper's job is the janitor's.
+# The monitors serve the autoscaler and log forwarding. raymega has a reaper of its own.
 _UNUSED_PROCESSES = ("start_api_server", "start_monitor", "start_log_monitor", "start_reaper_process")
 
 # Ray's socket paths add about 70 bytes to the folder's, and the system allows 103 to 107.
@@ -54,14 +54,14 @@ _MOST_PRESTARTED = 4
 
 
 @contextmanager
-def private_ray() -> Iterator[Path]:
-    """Make private every Ray node that this process starts in the block, by `ray.init` or `ray.cluster_utils`.
+def isolated_ray() -> Iterator[Path]:
+    """Isolate every Ray node that this process starts in the block, by `ray.init` or `ray.cluster_utils`.
 
     Yields the nodes' temporary folder. Their processes and the folder go when the block ends or this process dies;
     disconnect first. The nodes have no dashboard, and so no job server or state API.
     """
     folder = _make_folder()
-    with janitor(folder) as group, _authenticated_environment(folder), _lean_nodes(group):
+    with reaper(folder) as group, _authenticated_environment(folder), _lean_nodes(group):
         try:
             yield folder
         except Exception as error:
@@ -81,7 +81,8 @@ def ray_environment(settings: Mapping[str, str]) -> Iterator[None]:
     try:
         yield
     finally:
-        for name in {*settings, "PYTHONBREAKPOINT", *(name for name in os.environ if name.startswith("RAY_"))}:
+        ray_variables = [name for name in os.environ if name.startswith("RAY_")]
+        for name in {*settings, *ray_variables, "PYTHONBREAKPOINT"}:
             if name in before:
                 os.environ[name] = before[name]
             else:
@@ -118,13 +119,13 @@ def _reload_settings() -> None:
 
 @contextmanager
 def _lean_nodes(process_group: int) -> Iterator[None]:
-    from ray._private import node, ray_constants, services, utils
+    from ray._private import node, ray_constants, services, utils, worker
 
     popen = services.ConsolePopen
 
     def start_process(command: list[str], **options: Any) -> Any:
-        # The driver needs Ray in order to save, so Ray's processes inherit a deafness to what ends a job.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, JOB_ENDINGS)
+        # The driver needs Ray in order to save, so Ray's processes start with these signals blocked.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, TERMINATION_SIGNALS)
         try:
             process = popen([_limit_prestart(word) for word in command], process_group=process_group, **options)
         finally:
@@ -137,6 +138,8 @@ def _lean_nodes(process_group: int) -> Iterator[None]:
         stack.enter_context(patch.object(services, "ConsolePopen", start_process))
         # With this, the node's agent runs as in a minimal install: no servers and no statistics.
         stack.enter_context(patch.object(utils, "get_dashboard_dependency_error", ImportError))
+        # Ray prints notices of dead workers and nodes even with log_to_driver off, and has no setting for them.
+        stack.enter_context(patch.object(worker, "print_to_stdstream", lambda *args, **kwargs: None))
         for name in _UNUSED_PROCESSES:
             stack.enter_context(patch.object(node.Node, name, lambda *args, **kwargs: None))
         yield

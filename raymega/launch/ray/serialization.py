@@ -10,7 +10,8 @@ from ray import cloudpickle
 from raymega.errors import ConfigError
 
 
-def pack(value: object) -> bytes:
+def pickle_for_workers(value: object) -> bytes:
+    """Pickle with cloudpickle, and raise `ConfigError` for what it cannot take."""
     # cloudpickle sends `torch.classes` along with any function that uses torch and an attribute named `classes`.
     for name in ("torch.classes", "torch.ops"):
         if name in sys.modules:

@@ -1,4 +1,4 @@
-"""Catching what a rank prints."""
+"""Capturing what a rank prints, in its worker."""
 
 import contextlib
 import os
@@ -12,14 +12,17 @@ _TAIL_BYTES = 4000
 _SEND_SECONDS = 0.5
 
 
-class Capture:
+class OutputCapture:
     """Copies a pipe to this process's standard error, which Ray keeps, and hands it to `send` at a bounded rate."""
 
     def __init__(self, send: Callable[[bytes], None]) -> None:
-        reading, self.writing = os.pipe()
-        self._send, self._lock, self._ended = send, threading.Lock(), threading.Event()
-        self._unsent = self._tail = b""
-        for work in (lambda: self._read(reading), self._send_now_and_then):
+        read_fd, self.write_fd = os.pipe()
+        self._send = send
+        self._lock = threading.Lock()
+        self._ended = threading.Event()
+        self._unsent = b""
+        self._tail = b""
+        for work in (lambda: self._read(read_fd), self._send_periodically):
             threading.Thread(target=work, name="raymega-output", daemon=True).start()
 
     def finish(self) -> str:
@@ -38,7 +41,7 @@ class Capture:
                     os.write(2, data)
         self._ended.set()
 
-    def _send_now_and_then(self) -> None:
+    def _send_periodically(self) -> None:
         while not self._ended.is_set():
             time.sleep(_SEND_SECONDS)
             self._flush()

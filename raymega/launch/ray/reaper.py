@@ -1,7 +1,7 @@
-"""A small process that clears away a private Ray once the process that started it is done, or dead.
+"""A small process that clears away an isolated Ray once the process that started it is done, or dead.
 
 It leads the process group that Ray's processes join. That keeps them out of the terminal's group, so Ctrl-C reaches
-only the driver, and it names exactly the processes to end. This file is also the janitor's program.
+only the driver, and it names exactly the processes to end. This file is also the reaper's program.
 """
 
 import os
@@ -20,7 +20,7 @@ _KILL_SECONDS = 20.0
 
 
 @contextmanager
-def janitor(folder: Path) -> Iterator[int]:
+def reaper(folder: Path) -> Iterator[int]:
     """Yield a new process group. Its members and `folder` go when the block ends, or when this process dies."""
     # -P keeps this file's neighbours from shadowing the standard library.
     command = [sys.executable, "-P", __file__, str(folder)]

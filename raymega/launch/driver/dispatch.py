@@ -1,0 +1,72 @@
+"""Where the driver hands each message from a worker to its handler."""
+
+from typing import TYPE_CHECKING, assert_never
+
+from raymega.job.messages import Busy, Ended, Event, File, Heartbeat, Loaded, Metrics, Output, ShardWritten
+from raymega.launch import protocol
+from raymega.launch.driver.worker_group import WorkerGroup
+from raymega.run.run import Run
+
+if TYPE_CHECKING:
+    from raymega.launch.driver.rank_group import RankGroup
+
+
+def receive(run: Run, workers: WorkerGroup, ranks: "RankGroup | None" = None) -> None:
+    """Wait briefly for messages, and handle them. `ranks` is the group that is running, if there is one."""
+    for envelope in workers.poll():
+        is_current = ranks is not None and envelope.token == ranks.start.token
+        dispatch(envelope.worker, envelope.message, run, workers, ranks if is_current else None)
+
+
+def dispatch(
+    worker: str, message: protocol.WorkerToDriver, run: Run, workers: WorkerGroup, ranks: "RankGroup | None"
+) -> None:
+    """Handle one message. `ranks` is None unless the message is about the group that is running."""
+    match message:
+        # About the worker.
+        case protocol.WorkerReady():
+            workers.on_ready(worker, message)
+        case protocol.JobRejected():
+            raise message.error
+        case protocol.PreemptionNotice():
+            workers.on_preemption_notice(worker, message)
+        case protocol.WorkerCrashed():
+            workers.on_crashed(worker, message)
+        case protocol.WorkerDied():
+            workers.mark_lost(worker, message.reason)
+
+        # About its rank.
+        case protocol.RankExited():
+            workers.on_rank_exited(worker)
+            if ranks is not None:
+                ranks.on_exited(worker, message)
+        case _ if ranks is None:
+            pass  # a late message from an earlier group
+        case protocol.RankStarted():
+            ranks.on_started(worker, message)
+        case protocol.RendezvousOpened():
+            ranks.on_rendezvous_opened(message)
+        case protocol.RankFailed():
+            ranks.on_failed(worker, message)
+        case protocol.KillAcknowledged():
+            ranks.on_kill_acknowledged(worker)
+        case protocol.RankStack():
+            ranks.on_stack(worker, message)
+        case protocol.RankActivity():
+            ranks.on_activity(worker, message)
+        case Ended():
+            ranks.on_ended(worker, message)
+
+        # For the run folder. torchrun's driver hands these to `Run.handle` too.
+        case Loaded():
+            ranks.on_loaded()
+            run.handle(message)
+        case Metrics() | Event() | ShardWritten() | File() | Busy() | Heartbeat():
+            run.handle(message)
+        case Output():
+            run.handle(message)
+            return  # not progress: a rank that is stuck may well print
+        case _:
+            assert_never(message)
+    if ranks is not None:
+        ranks.note_progress()
