@@ -21,7 +21,8 @@ def staging_buffers(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     free: list[Tensor] = []  # the unused end of each block
     buffers = {}
     for name in sorted(sizes, key=lambda name: sizes[name], reverse=True):
-        tensor, size = tensors[name], sizes[name]
+        tensor = tensors[name]
+        size = sizes[name]
         if all(len(end) < size for end in free):
             block_bytes = max(1 << (size - 1).bit_length(), 1 << (remaining.bit_length() - 1))
             free.append(torch.empty(block_bytes, dtype=torch.uint8, pin_memory=tensor.is_cuda))

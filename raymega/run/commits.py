@@ -10,7 +10,7 @@ from raymega.data.unchanged import check_unchanged
 from raymega.errors import DataError
 from raymega.job.job import Job, Replay
 from raymega.job.messages import ShardWritten
-from raymega.run.record import Recorder
+from raymega.run.record import RunRecorder
 from raymega.tracking.reporter import Record, scores
 
 
@@ -20,7 +20,7 @@ class CheckpointCommitter:
     The metrics are made durable before each commit, so a resumed run's record never has a hole.
     """
 
-    def __init__(self, job: Job, store: Store, recorder: Recorder) -> None:
+    def __init__(self, job: Job, store: Store, recorder: RunRecorder) -> None:
         self.job = job
         self.store = store
         self.recorder = recorder

@@ -18,7 +18,7 @@ EVENTS = "events.jsonl"
 _RECENT_LINES = 1000
 
 
-class Recorder:
+class RunRecorder:
     def __init__(self, run_dir: StoragePath, contested: bool = False) -> None:
         """`contested` says that the previous driver may still be alive, and in the middle of a line."""
         self._metrics = Journal(run_dir / METRICS)

@@ -23,7 +23,7 @@ from raymega.weights.runs import find_checkpoint
 
 
 @dataclass(frozen=True)
-class Origin:
+class RunOrigin:
     """What a group of ranks starts from."""
 
     folder: StoragePath | None  # None for fresh weights
@@ -34,7 +34,7 @@ class Origin:
     replay: Replay | None = None
 
 
-def find_origin(job: Job, damaged: dict[int, str], before: int | None = None) -> Origin:
+def find_origin(job: Job, damaged: dict[int, str], before: int | None = None) -> RunOrigin:
     """Return the newest usable checkpoint, adding to `damaged` those that fail the quick checks.
 
     A rollback wants one from `before` a step; failing that it gets the oldest.
@@ -61,7 +61,7 @@ def find_origin(job: Job, damaged: dict[int, str], before: int | None = None) ->
         )
     _refuse_vanished(run_dir, store, branched=job.config.run.branch_from is not None)
     if job.config.run.branch_from is None:
-        return Origin(None, Progress(), [])
+        return RunOrigin(None, Progress(), [])
     if damaged:
         raise CheckpointError(f"run.branch_from is damaged: {next(iter(damaged.values()))}; choose another checkpoint")
     folder = find_checkpoint(job.config.run.branch_from, "run.branch_from")
@@ -88,7 +88,9 @@ def _refuse_vanished(run_dir: StoragePath, store: Store, branched: bool) -> None
         raise CheckpointError(f"{where}; mount or make it, or remove the link")
 
 
-def _origin(job: Job, folder: StoragePath, manifest: Manifest, since: list[AcceptedChange], branched: bool) -> Origin:
+def _origin(
+    job: Job, folder: StoragePath, manifest: Manifest, since: list[AcceptedChange], branched: bool
+) -> RunOrigin:
     """Compare a checkpoint's recipe with the job's. `since` are the changes accepted at its step or later."""
     old = _stored_config(manifest.config)
     wanted = recipe(job.config, job.data.fingerprint)
@@ -119,7 +121,7 @@ def _origin(job: Job, folder: StoragePath, manifest: Manifest, since: list[Accep
         if isinstance(earlier.train, Stream):
             taken = earlier.train.continuing(progress.blend_origin).taken(progress.samples)
             progress = replace(progress, blend_origin=taken)
-    return Origin(folder, progress, found, branched, on_record, replay)
+    return RunOrigin(folder, progress, found, branched, on_record, replay)
 
 
 def _stored_config(encoded: dict[str, Any]) -> Config:

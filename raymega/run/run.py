@@ -32,8 +32,8 @@ from raymega.run.changes import AcceptedChange, read_changes, write_changes
 from raymega.run.commits import CheckpointCommitter
 from raymega.run.folder import RunInfo, describe_run, read_info
 from raymega.run.logs import RankLogs
-from raymega.run.record import METRICS, Recorder
-from raymega.run.resume import Origin, dropout_masks_differ, find_origin, kernels_of
+from raymega.run.record import METRICS, RunRecorder
+from raymega.run.resume import RunOrigin, dropout_masks_differ, find_origin, kernels_of
 from raymega.storage.retry import retry_while_full
 from raymega.tracking.journal import read_records
 from raymega.tracking.mlflow import MlflowReporter, tracking_uri
@@ -76,11 +76,11 @@ class Run:
         self.store = Store(self.dir)
         self._damaged: dict[int, str] = {}  # what is wrong with the checkpoint of each step
         info = read_info(self.dir)
-        self._origin: Origin = find_origin(job, self._damaged, info.rewind_before if info else None)
+        self._origin: RunOrigin = find_origin(job, self._damaged, info.rewind_before if info else None)
         self.recipe = recipe(job.config, job.data.fingerprint)
         resumed = self._origin.folder is not None and not self._origin.branched
         self.info = describe_run(self.dir, job, f"{derive(repr(self.recipe)):016x}", resumed)
-        self.recorder = Recorder(self.dir, owner.contested)
+        self.recorder = RunRecorder(self.dir, owner.contested)
         self.logs = RankLogs(self.dir)
         self.commits = CheckpointCommitter(job, self.store, self.recorder)
         self.tracking_uri = tracking_uri(str(self.dir)) if job.config.run.mlflow else None
@@ -241,7 +241,7 @@ class Run:
         self._num_workers = message.workers
         self._micro_batch = message.micro_batch
 
-    def _rewind(self, origin: Origin) -> _LostWork:
+    def _rewind(self, origin: RunOrigin) -> _LostWork:
         """Cut the metrics back to the checkpoint."""
         step = origin.progress.step
         lost = _LostWork()
@@ -261,7 +261,7 @@ class Run:
         self.recorder.rewind(step)
         return lost
 
-    def _record_changes(self, origin: Origin) -> None:
+    def _record_changes(self, origin: RunOrigin) -> None:
         step = origin.progress.step
         if not origin.on_record and not origin.branched:
             accepted = read_changes(self.dir)

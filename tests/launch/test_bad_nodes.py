@@ -44,7 +44,8 @@ def clock(nodes, monkeypatch):
 
 def test_a_node_without_the_data_is_left_out_and_comes_back(nodes, clock, corpus, tmp_path):
     (tmp_path / "a.refused_once").touch()
-    (unmounted := tmp_path / "b.unmounted").touch()
+    unmounted = tmp_path / "b.unmounted"
+    unmounted.touch()
     job = tiny_job(
         corpus, "gpt", tmp_path / "run", OnNodes(str(tmp_path)), cluster__workers=[1, 2], **ENDLESS, **ON_CPUS
     )
@@ -83,7 +84,8 @@ def test_a_corpus_that_changed_on_one_node_ends_the_run(corpus, tmp_path):
 
 
 def test_a_gpu_that_fails_twice_is_left_out_and_comes_back(clock, corpus, tmp_path):
-    (broken := tmp_path / "broken").touch()
+    broken = tmp_path / "broken"
+    broken.touch()
     with FaultInjector(
         tiny_job(corpus, "gpt", tmp_path / "run", BadGpu(str(broken)), cluster__workers=[1, 2], **ENDLESS)
     ) as run:
@@ -98,7 +100,8 @@ def test_a_gpu_that_fails_twice_is_left_out_and_comes_back(clock, corpus, tmp_pa
 
 
 def test_a_run_with_too_few_healthy_workers_says_why_it_waits(corpus, tmp_path):
-    (broken := tmp_path / "broken").touch()
+    broken = tmp_path / "broken"
+    broken.touch()
     with FaultInjector(
         tiny_job(corpus, "gpt", tmp_path / "run", BadGpu(str(broken)), cluster__workers=2, **ENDLESS)
     ) as run:

@@ -37,7 +37,8 @@ assert os.listdir(disk / "run/checkpoints") == ["step-000060"]
 
 
 def test_a_run_outlasts_a_full_disk_with_its_whole_record(corpus, tmp_path):
-    (disk := tmp_path / "disk").mkdir()
+    disk = tmp_path / "disk"
+    disk.mkdir()
     mounted = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=8m tmpfs "$0" && exec "$@"', disk]
     if subprocess.run([*mounted, "true"], capture_output=True).returncode:
         pytest.skip("needs to mount a tmpfs in a namespace")

@@ -185,7 +185,8 @@ def test_credentials_in_an_address_are_refused_unseen():
 
 def test_status_report_and_inspect_read_a_run_in_a_bucket(corpus, bucket, losses):
     folder = run(corpus, bucket).dir
-    found = raymega.status(bucket_config := f"{folder}/config.yaml")
+    bucket_config = f"{folder}/config.yaml"
+    found = raymega.status(bucket_config)
     assert raymega.load_config(bucket_config).train.steps == 8
     assert (found["state"], found["step"], found["checkpoint"]["step"]) == ("finished", 8, 8)
     assert (bucket / "run/report.html").read() == storage_path(

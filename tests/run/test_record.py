@@ -31,8 +31,10 @@ def contents(folder):
 @pytest.mark.parametrize("how", ["unmounted", "purged"])
 @pytest.mark.parametrize("settings", [{}, {"model__hidden_size": 64}], ids=["the same model", "another"])
 def test_a_run_whose_checkpoints_have_gone_does_not_start_afresh(corpus, tmp_path, how, settings):
-    (scratch := tmp_path / "scratch").mkdir()
-    (folder := tmp_path / "run").mkdir()
+    scratch = tmp_path / "scratch"
+    scratch.mkdir()
+    folder = tmp_path / "run"
+    folder.mkdir()
     (folder / "checkpoints").symlink_to(scratch)
     with open_run(tiny_job(corpus, run_dir=folder), quiet=True) as run:
         train_to(run, 10)

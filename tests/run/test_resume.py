@@ -8,6 +8,7 @@ import pytest
 
 from raymega.checkpoint.manifest import read_manifest
 from raymega.errors import CheckpointError
+from raymega.integers import ceil_div
 from raymega.storage.paths import storage_path
 from tests.ranks import train_on_ranks
 from tests.tiny import column, lines, tiny_config, tiny_job
@@ -48,7 +49,7 @@ def test_restarts_within_and_between_epochs_see_the_same_data(corpus, tmp_path):
     epoch = size // batch
     settings = {"data__seq_len": 64, "train__global_batch": batch, "train__steps": None, "train__epochs": 3}
     train_on_ranks(1, tiny_config(corpus, "gpt", tmp_path / "whole", **settings))
-    for stop in (epoch + -(-epoch // 2), 2 * epoch, None):
+    for stop in (epoch + ceil_div(epoch, 2), 2 * epoch, None):
         train_on_ranks(1, tiny_config(corpus, "gpt", tmp_path / "parts", run__stop_at_step=stop, **settings))
     assert column(tmp_path / "parts", "samples")[-1] == 3 * size
     assert learned(tmp_path / "parts") == learned(tmp_path / "whole")

@@ -50,7 +50,9 @@ def _wait_and_clear(folder: str) -> None:
         signal.signal(number, signal.SIG_IGN)
     sys.stdin.buffer.readline()
     deadline = time.monotonic() + _KILL_SECONDS
-    while (members := _other_members()) and time.monotonic() < deadline:
+    while members := _other_members():
+        if time.monotonic() >= deadline:
+            break
         for process in members:
             with suppress(psutil.Error):
                 process.kill()
