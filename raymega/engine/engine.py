@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Measured:
+class StepTotals:
     """A step's totals over all ranks, the same on each."""
 
     losses: dict[str, float]  # the mean of each term
@@ -142,7 +142,7 @@ class Engine:
         scale: float = 1.0,
         shared: Sequence[float] = (),
         heartbeat: Callable[[], None] = lambda: None,
-    ) -> Measured:
+    ) -> StepTotals:
         """Leave `scale` times the gradient of the global batch's loss in the shards.
 
         Collective over the world. The totals are read in the step's only wait for the device, and `shared` lets the
@@ -251,7 +251,7 @@ class Engine:
         uses: Sequence[ObjectiveUse],
         scale: float,
         shared: Sequence[float],
-    ) -> Measured:
+    ) -> StepTotals:
         """Add up all that the ranks must agree on, in one message. Collective over the world."""
         work = [0.0, 0.0]
         if self._reports:
@@ -265,7 +265,7 @@ class Engine:
             raise UserError(MISUSED_OBJECTIVE)
         num_terms = len(terms.names)
         losses = _means(terms.names, rest[:num_terms], rest[num_terms : 2 * num_terms])
-        return Measured(losses, math.sqrt(squared_norm) / scale, round(tokens), flops, rest[2 * num_terms :])
+        return StepTotals(losses, math.sqrt(squared_norm) / scale, round(tokens), flops, rest[2 * num_terms :])
 
     def _squared_grad_norm(self) -> Tensor:
         owned = [shard for shard in self.optimizer.shards if shard.owned and shard.original and shard.weight.numel()]

@@ -8,8 +8,8 @@ import ray
 import raymega
 from raymega.errors import ConfigError, DataError
 from raymega.launch.driver import health
+from raymega.launch.ray.isolation import ray_environment
 from raymega.launch.ray.local_cluster import local_cluster
-from raymega.launch.ray.private import ray_environment
 from raymega.verify.fault_injector import FaultInjector
 from raymega.verify.miniature import compare_with_one_process
 from tests.faulty import BadGpu, OnNodes
@@ -44,7 +44,8 @@ def clock(nodes, monkeypatch):
 
 def test_a_node_without_the_data_is_left_out_and_comes_back(nodes, clock, corpus, tmp_path):
     (tmp_path / "a.refused_once").touch()
-    (unmounted := tmp_path / "b.unmounted").touch()
+    unmounted = tmp_path / "b.unmounted"
+    unmounted.touch()
     job = tiny_job(
         corpus, "gpt", tmp_path / "run", OnNodes(str(tmp_path)), cluster__workers=[1, 2], **ENDLESS, **ON_CPUS
     )
@@ -83,7 +84,8 @@ def test_a_corpus_that_changed_on_one_node_ends_the_run(corpus, tmp_path):
 
 
 def test_a_gpu_that_fails_twice_is_left_out_and_comes_back(clock, corpus, tmp_path):
-    (broken := tmp_path / "broken").touch()
+    broken = tmp_path / "broken"
+    broken.touch()
     with FaultInjector(
         tiny_job(corpus, "gpt", tmp_path / "run", BadGpu(str(broken)), cluster__workers=[1, 2], **ENDLESS)
     ) as run:
@@ -91,14 +93,15 @@ def test_a_gpu_that_fails_twice_is_left_out_and_comes_back(clock, corpus, tmp_pa
         assert [event["cause"] for event in run.seen("fault")] == ["hardware"] * 2
         (left_out,) = run.seen("left_out")
         assert left_out["device"] == "GPU 1" and "ECC" in left_out["message"]
-        run.through(lambda: run.kill_host(0), 1)  # new hosts keep off it too
+        run.through(lambda: run.kill_worker(0), 1)  # new workers keep off it too
         assert len(run.seen("fault")) == 3
         broken.unlink()
         run.through(lambda: setattr(clock, "seconds", left_out["seconds"]), 2)
 
 
 def test_a_run_with_too_few_healthy_workers_says_why_it_waits(corpus, tmp_path):
-    (broken := tmp_path / "broken").touch()
+    broken = tmp_path / "broken"
+    broken.touch()
     with FaultInjector(
         tiny_job(corpus, "gpt", tmp_path / "run", BadGpu(str(broken)), cluster__workers=2, **ENDLESS)
     ) as run:
