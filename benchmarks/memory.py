@@ -70,7 +70,7 @@ def measure(job):
 
 def main(names):
     pairs = CALIBRATION | HELD_OUT
-    print("| Pair | Calibrated on | Predicted MiB | StepTotals MiB | Error | CPU seconds |\n|---|---|---|---|---|---|")
+    print("| Pair | Calibrated on | Predicted MiB | Measured MiB | Error | CPU seconds |\n|---|---|---|---|---|---|")
     for name in names or pairs:
         plan = planned(*pairs[name])
         peaks, seconds = zip(*on_ranks(plan.workers, measure, plan.job), strict=True)

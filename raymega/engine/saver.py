@@ -7,17 +7,20 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from raymega.checkpoint.manifest import StoredTensor
 from raymega.checkpoint.store import Store
 from raymega.checkpoint.tensors import write_slices
-from raymega.engine.staging import staging_buffers
 from raymega.errors import LostFolder
+from raymega.integers import round_up
 from raymega.job.messages import Heartbeat, Link, ShardWritten
 from raymega.job.progress import Progress
 from raymega.parallel.mesh import Group
 from raymega.parallel.parameters import TensorSlice
 from raymega.storage.retry import with_retries
+
+_ALIGNMENT = 64
 
 
 class Saver:
@@ -30,7 +33,7 @@ class Saver:
         self.link = link
         self._writer = ThreadPoolExecutor(1, "raymega-save")
         self._pending: Future[None] | None = None
-        self._staging: dict[str, torch.Tensor] = {}
+        self._staging: dict[str, Tensor] = {}
 
     def save(self, state: Mapping[str, TensorSlice], progress: Progress, background: bool) -> None:
         began = time.perf_counter()
@@ -93,3 +96,26 @@ class Saver:
             diverged=diverged,
         )
         self.link.send(written)
+
+
+def staging_buffers(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return a contiguous host tensor shaped like each, pinned if they are on a GPU.
+
+    torch rounds every pinned allocation up to a power of two, which can nearly double a tensor. So the buffers are
+    cut from a few blocks whose sizes are powers of two already, the largest buffer first.
+    """
+    sizes = {name: round_up(tensor.nbytes, _ALIGNMENT) for name, tensor in tensors.items()}
+    remaining = sum(sizes.values())
+    free: list[Tensor] = []  # the unused end of each block
+    buffers = {}
+    for name in sorted(sizes, key=lambda name: sizes[name], reverse=True):
+        tensor = tensors[name]
+        size = sizes[name]
+        if all(len(end) < size for end in free):
+            block_bytes = max(1 << (size - 1).bit_length(), 1 << (remaining.bit_length() - 1))
+            free.append(torch.empty(block_bytes, dtype=torch.uint8, pin_memory=tensor.is_cuda))
+        index = next(index for index, end in enumerate(free) if len(end) >= size)
+        buffers[name] = free[index][: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+        free[index] = free[index][size:]
+        remaining -= size
+    return buffers

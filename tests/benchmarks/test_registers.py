@@ -8,6 +8,7 @@ import pytest
 from tests.processes import REPOSITORY
 
 
+@pytest.mark.slow
 def test_the_programs_compile_for_an_h100_with_tensor_cores_and_no_spills():
     pytest.importorskip("triton")
     command = [sys.executable, "benchmarks/registers.py", "--targets", "90", "--heads", "64", "--models", "t5 decoder"]

@@ -26,6 +26,7 @@ def test_each_experiment_is_a_valid_job(file):
     assert config.run.dir == f"runs/{file.stem.replace('_', '-')}"
 
 
+@pytest.mark.slow
 def test_without_data_an_experiment_makes_a_trial_and_shrinks_what_cannot_fit(
     ray_cluster, tmp_path, monkeypatch, capsys
 ):

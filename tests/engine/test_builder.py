@@ -168,6 +168,7 @@ def rank(tmp_path):
         yield run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_to_the_whole_group_still_saves(rank, tmp_path, number):
     os.killpg(rank.process.pid, number)

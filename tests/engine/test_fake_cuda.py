@@ -54,6 +54,7 @@ def errors(corpus, tmp_path_factory):
     return json.loads(outcomes.read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SOUND)
 def test_a_step_stays_on_the_device(errors, name):
     assert errors[name] is None, errors[name]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from raymega.engine.process import use_expandable_segments
-from raymega.engine.staging import staging_buffers
+from raymega.engine.saver import staging_buffers
 from tests.ranks import in_another_process
 
 

@@ -41,6 +41,7 @@ TRITON_LAYOUTS = {
 }
 
 
+@pytest.mark.slow
 @interpreted
 @pytest.mark.parametrize("kind", TRITON_LAYOUTS)
 def test_tritons_kernels_with_dropout_give_the_same_losses(corpus, kind, tmp_path):

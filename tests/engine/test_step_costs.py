@@ -67,6 +67,7 @@ class DataDependentOps(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
+@pytest.mark.slow
 @interpreted
 @pytest.mark.parametrize(("kind", "optimizer"), [("bert", "lans"), ("gpt", "adamw"), ("ul2", "lamb")])
 def test_a_step_with_the_gpu_kernels_reads_one_result(corpus, kind, optimizer):

@@ -89,6 +89,7 @@ def test_the_limits_come_from_this_clusters_own_autoscaler(ray_cluster, tmp_path
     assert beside_a_monitor_of(ray.get_runtime_context().gcs_address).workers({"GPU": 1}, 1) == 6
 
 
+@pytest.mark.slow
 def test_a_run_folder_that_a_worker_does_not_see_is_refused(ray_cluster, corpus, tmp_path, monkeypatch):
     # To the workers, the run's path names a folder in which the driver has written nothing.
     elsewhere = tiny_job(corpus, "gpt", tmp_path / "another-disk").for_workers()

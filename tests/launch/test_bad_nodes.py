@@ -42,6 +42,7 @@ def clock(nodes, monkeypatch):
     return clock
 
 
+@pytest.mark.slow
 def test_a_node_without_the_data_is_left_out_and_comes_back(nodes, clock, corpus, tmp_path):
     (tmp_path / "a.refused_once").touch()
     unmounted = tmp_path / "b.unmounted"
@@ -67,6 +68,7 @@ def test_a_node_without_the_data_is_left_out_and_comes_back(nodes, clock, corpus
     assert compare_with_one_process(job).passed
 
 
+@pytest.mark.slow
 def test_a_mistake_that_every_node_shares_fails_with_one_message(corpus, tmp_path):
     for name in "ab":
         (tmp_path / f"{name}.unmounted").touch()
@@ -76,6 +78,7 @@ def test_a_mistake_that_every_node_shares_fails_with_one_message(corpus, tmp_pat
     assert not events(tmp_path / "run", "left_out")
 
 
+@pytest.mark.slow
 def test_a_corpus_that_changed_on_one_node_ends_the_run(corpus, tmp_path):
     (tmp_path / "b.changed").touch()
     config = tiny_config(corpus, "gpt", tmp_path / "run", cluster__workers=[1, 2], **ON_CPUS)
@@ -83,6 +86,7 @@ def test_a_corpus_that_changed_on_one_node_ends_the_run(corpus, tmp_path):
         raymega.train(config, task=OnNodes(str(tmp_path)))
 
 
+@pytest.mark.slow
 def test_a_gpu_that_fails_twice_is_left_out_and_comes_back(clock, corpus, tmp_path):
     broken = tmp_path / "broken"
     broken.touch()
@@ -99,6 +103,7 @@ def test_a_gpu_that_fails_twice_is_left_out_and_comes_back(clock, corpus, tmp_pa
         run.through(lambda: setattr(clock, "seconds", left_out["seconds"]), 2)
 
 
+@pytest.mark.slow
 def test_a_run_with_too_few_healthy_workers_says_why_it_waits(corpus, tmp_path):
     broken = tmp_path / "broken"
     broken.touch()
@@ -110,6 +115,7 @@ def test_a_run_with_too_few_healthy_workers_says_why_it_waits(corpus, tmp_path):
         assert "GPU 1 of the node at" in message and "ECC" in message
 
 
+@pytest.mark.slow
 def test_a_pre_emption_notice_saves_the_run_which_goes_on_without_that_node(corpus, tmp_path):
     with metadata_server() as server:
         watched = {"cluster__preemption_notices": "gcp", "cluster__metadata_url": server.url}

@@ -20,6 +20,7 @@ def run(corpus, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_the_command_repeats_the_runs_own_figure_on_one_worker(ray_cluster, run, capsys):
     evaluate(str(run), as_json=True)
     metrics = json.loads(capsys.readouterr().out)

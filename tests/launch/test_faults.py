@@ -22,6 +22,7 @@ from tests.ranks import train_on_ranks
 from tests.tiny import column, events, tiny_config
 
 
+@pytest.mark.slow
 def test_a_hung_rank_is_named_with_its_stack_and_a_slow_save_is_left_alone(ray_cluster, corpus, tmp_path):
     settings = {"cluster__workers": 2, "cluster__hang_seconds": 6, "run__checkpoint_every": 0, "train__steps": 6}
     task = SlowDisk("sleep_for_ever", (5,), rank=1, once=str(tmp_path / "struck"))
@@ -33,6 +34,7 @@ def test_a_hung_rank_is_named_with_its_stack_and_a_slow_save_is_left_alone(ray_c
     assert len(column(tmp_path / "run")) == 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dies", "cause"), [(False, "hang"), (True, "killed")])
 def test_the_rank_at_fault_is_named_when_all_wait_at_one_line(ray_cluster, corpus, tmp_path, dies, cause):
     settings = {"cluster__workers": 2, "cluster__hang_seconds": 600 if dies else 6, "train__steps": 1}
@@ -42,12 +44,14 @@ def test_the_rank_at_fault_is_named_when_all_wait_at_one_line(ray_cluster, corpu
     assert fault["cause"] == cause and fault["message"].startswith("Rank 1 ")
 
 
+@pytest.mark.slow
 def test_ranks_that_cannot_connect_are_not_started_again(ray_cluster, corpus, tmp_path):
     with pytest.raises(TrainingError, match=r"(?s)could not connect.*nowhere0.*NCCL_SOCKET_IFNAME"):
         raymega.train(tiny_config(corpus, "gpt", tmp_path, cluster__workers=2), task=MissingInterface())
     assert not events(tmp_path, "fault")
 
 
+@pytest.mark.slow
 def test_an_error_that_comes_back_ends_the_run_at_its_second_time(ray_cluster, corpus, tmp_path):
     with pytest.raises(TrainingError, match=r"(?s)ZeroDivisionError: a bug in the task; giving up.*in bug"):
         raymega.train(tiny_config(corpus, "gpt", tmp_path), task=Faulty("bug", (3,)))
@@ -61,6 +65,7 @@ def test_running_out_of_memory_is_reported_once_with_advice(ray_cluster, corpus,
     assert len(events(tmp_path, "start")) == 1
 
 
+@pytest.mark.slow
 def test_an_automatic_micro_batch_shrinks_until_it_fits_and_learns_the_same(ray_cluster, corpus, tmp_path):
     raymega.train(tiny_config(corpus, "gpt", tmp_path / "ray"), task=Faulty("exhaust_memory", range(2, 99)))
     assert [event["message"][-2:] for event in events(tmp_path / "ray", "out_of_memory")] == ["4.", "2."]
@@ -68,6 +73,7 @@ def test_an_automatic_micro_batch_shrinks_until_it_fits_and_learns_the_same(ray_
     assert column(tmp_path / "ray") == pytest.approx(column(tmp_path / "one"), abs=1e-9, rel=0)
 
 
+@pytest.mark.slow
 def test_kills_are_not_taken_for_a_lack_of_memory(ray_cluster, corpus, tmp_path):
     with pytest.raises(TrainingError, match="SIGKILL; giving up after 3 failures") as caught:
         raymega.train(tiny_config(corpus, "gpt", tmp_path, cluster__max_restarts=2), task=Faulty("die", (1,)))
@@ -75,6 +81,7 @@ def test_kills_are_not_taken_for_a_lack_of_memory(ray_cluster, corpus, tmp_path)
     assert not events(tmp_path, "out_of_memory")
 
 
+@pytest.mark.slow
 def test_a_kill_that_the_kernel_owns_up_to_halves_the_micro_batch(ray_cluster, corpus, tmp_path):
     task = KilledForMemory("die", (2,), once=str(tmp_path / "struck"))
     raymega.train(tiny_config(corpus, "gpt", tmp_path / "run", train__steps=2), task=task)
@@ -89,6 +96,7 @@ def test_a_worker_whose_rank_always_dies_is_left_out(ray_cluster, corpus, tmp_pa
     assert column(tmp_path, "workers") == [1, 1]
 
 
+@pytest.mark.slow
 def test_a_driver_that_slept_accuses_nobody(ray_cluster, corpus, tmp_path, monkeypatch):
     poll, slept = WorkerGroup.poll, []
 
@@ -116,6 +124,7 @@ def test_a_driver_that_slept_accuses_nobody(ray_cluster, corpus, tmp_path, monke
     assert not events(tmp_path, "fault")
 
 
+@pytest.mark.slow
 def test_a_bug_in_a_worker_s_thread_reaches_the_driver_and_ray_s_log(ray_cluster, corpus, tmp_path):
     raymega.train(tiny_config(corpus, "gpt", tmp_path, train__steps=1), task=BuggyWorker(str(tmp_path / "struck")))
     (failure,) = events(tmp_path, "worker_failed")
@@ -124,6 +133,7 @@ def test_a_bug_in_a_worker_s_thread_reaches_the_driver_and_ray_s_log(ray_cluster
     assert any("in broken_relay" in file.read_text() for file in logs.glob("worker-*.err"))
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_and_a_dead_driver_blocks_nobody(corpus, tmp_path):
     folder = tmp_path / "run"
     settings = {"train__steps": 10**6, "run__checkpoint_every": 10, "run__mlflow": True, "optim__lr": 1e-4}

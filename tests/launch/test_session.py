@@ -101,6 +101,7 @@ with ray_session():
     assert not first_folder.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
 def test_nothing_outlives_a_killed_driver(driver, tmp_path, number, status):
     with driver("with ray_session():\n    busy = start_busy_actor()\n    pause()") as run:
@@ -149,6 +150,7 @@ def test_an_unexpected_failure_keeps_the_logs_alone(driver, tmp_path):
         assert (logs / "raylet.out").exists()
 
 
+@pytest.mark.slow
 def test_joining_a_private_cluster_of_two_nodes(tmp_path):
     shutil.copytree(REPOSITORY / "raymega", tmp_path / "elsewhere" / "raymega")
     script = """

@@ -33,6 +33,7 @@ def contents(batches):
     return [(batch.indices, batch.stream.ids.tolist(), batch.fields["labels"].tolist()) for batch in batches]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", [100, 100_000_000])
 def test_a_slowed_reader_changes_neither_order_nor_content(ray_cluster, corpus, first):
     step = first // 8

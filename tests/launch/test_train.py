@@ -33,6 +33,7 @@ class StopOnceStreamed:
     close = event
 
 
+@pytest.mark.slow
 def test_ray_data_streams_the_batches_that_one_process_builds(ray_cluster, corpus, tmp_path):
     job = tiny_job(corpus, "bert", tmp_path, cluster__workers=2, layout__pipeline=2, train__steps=10**6, optim__lr=0)
     watcher = StopOnceStreamed()
@@ -71,6 +72,7 @@ def test_a_mistake_is_found_before_anything_starts(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_the_demo_is_private_quiet_and_leaves_nothing_running(tmp_path):
     command = [sys.executable, "-m", "raymega", "demo", "train.steps=30"]
     with Watched(command, env=user_environment(tmp_path / "home"), cwd=tmp_path) as run:

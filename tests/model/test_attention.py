@@ -41,6 +41,7 @@ def test_the_reference_is_torchs_attention(causal):
     torch.testing.assert_close(reference_attention(q, k, v, bias, case.pattern(TRITON)), expected, rtol=0, atol=1e-12)
 
 
+@pytest.mark.slow
 @interpreted
 @pytest.mark.parametrize("name", NAMED_CASES)
 def test_triton_matches_float64_in_half_precision(name):

@@ -32,6 +32,7 @@ def graphs(monkeypatch):
     return captured
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("attention", "recompute"),
     [("padded", "none"), ("padded", "full"), pytest.param("triton", "none", marks=interpreted)],
@@ -51,6 +52,7 @@ def test_the_gpu_kernels_compile_whole_and_not_again_for_each_layer_or_length(co
     assert 2 <= len(graphs) <= 4  # the embeddings and a block, with fixed and then with changing shapes
 
 
+@pytest.mark.slow
 @interpreted
 @pytest.mark.parametrize("style", ["llama", "ul2"])
 def test_one_product_for_query_key_and_value_gives_the_step_of_three(corpus, graphs, style):

@@ -19,6 +19,7 @@ from tests.tiny import tiny_job
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "size"), [("megatron_bert", 1), ("megatron_gpt", 2), ("bert_lans", 32), ("ul2", 96), ("squad", 8)]
 )

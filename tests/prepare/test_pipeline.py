@@ -146,6 +146,7 @@ def test_the_command_reports_in_words_and_in_json(options):
     assert (report["documents"], report["skipped"], report["tokens"]) == (20, 1, Shard(options.out).num_tokens)
 
 
+@pytest.mark.slow
 def test_ray_gives_the_same_bytes_in_any_batches(options, ray_cluster, monkeypatch):
     options = replace(options, sentences=True)
     expected_report, expected = prepare(options), files(options)

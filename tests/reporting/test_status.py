@@ -22,6 +22,7 @@ def when(run, condition):
     return wait_until(lambda: (run / status_file.FILE).exists() and condition(found := raymega.status(run)) and found)
 
 
+@pytest.mark.slow
 def test_a_live_run_and_then_a_stopped_one(corpus, tmp_path):
     config = tiny_config(corpus, "gpt", tmp_path, run__checkpoint_every=2, train__steps=99, run__stop_at_step=25)
     with ThreadPoolExecutor() as pool:

@@ -76,6 +76,7 @@ def test_a_new_blend_carries_each_source_on_with_no_repeat_or_gap(corpus, tmp_pa
     assert [sample.ids.tolist() for sample in continued] == [sample.ids.tolist() for sample in alone]
 
 
+@pytest.mark.slow
 def test_a_rollback_replays_accepted_changes_at_their_steps(corpus, tmp_path):
     common = {"data__paths": [str(corpus / "documents")] * 2, "data__weights": [3, 1], "run__checkpoint_every": 5}
     common |= {"train__guard": {"spike": "rollback", "spike_window": 5, "rollback_steps": 9}, "run__keep_last": None}
@@ -100,6 +101,7 @@ def test_a_rollback_replays_accepted_changes_at_their_steps(corpus, tmp_path):
     assert len(ours) == 21 and ours == pytest.approx(theirs, abs=1e-9)
 
 
+@pytest.mark.slow
 def test_a_new_change_does_not_backdate_one_that_is_on_record(config, tmp_path):
     train_on_ranks(1, config(optim__lr=1e-3, run__accept_changes=True, run__stop_at_step=6))
     for step in (4, 6):

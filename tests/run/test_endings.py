@@ -21,6 +21,7 @@ from tests.processes import Watched, user_environment
 from tests.tiny import column, events, tiny_config
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_to_every_process_saves_and_leaves_nothing(corpus, tmp_path, number):
     folder, scratch = tmp_path / "run", tmp_path / "scratch"
@@ -52,6 +53,7 @@ class Talkative(Gpt):
         return super().head(model, tensor, kernels)
 
 
+@pytest.mark.slow
 def test_what_a_rank_prints_reaches_the_run_folder_and_rays_logs(ray_cluster, corpus, tmp_path):
     from ray._private.worker import global_worker
 

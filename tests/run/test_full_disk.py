@@ -36,6 +36,7 @@ assert os.listdir(disk / "run/checkpoints") == ["step-000060"]
 """
 
 
+@pytest.mark.slow
 def test_a_run_outlasts_a_full_disk_with_its_whole_record(corpus, tmp_path):
     disk = tmp_path / "disk"
     disk.mkdir()

@@ -42,6 +42,7 @@ def resume_and_look(config):
     return raymega.inspect(str(folder)), (folder / "events.jsonl").read(), end
 
 
+@pytest.mark.slow
 def test_a_run_resumes_and_prunes(corpus, bucket):
     settings = {"run__checkpoint_every": 1, "run__keep_last": 2, "run__keep_best": 0, "train__steps": 4}
     found, events, end = on_ranks(1, resume_and_look, tiny_config(corpus, run_dir=bucket / "run", **settings))[0]

@@ -51,6 +51,7 @@ def losses(corpus, tmp_path_factory):
     return pytest.approx(column(folder), abs=1e-9)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_past_a_damaged_checkpoint_and_an_unfinished_save(corpus, bucket, losses):
     store = Store(bucket / "run")
     run(corpus, bucket, size=2, run__stop_at_step=6, run__keep_last=2)
@@ -103,6 +104,7 @@ def test_retiring_a_checkpoint_spares_the_save_that_replaces_it(bucket):
     assert [entry.name for entry in store.folder(2).entries()] == ["rank-00000-bbbbbbbb.safetensors"]
 
 
+@pytest.mark.slow
 def test_a_restart_and_every_kind_of_save_survive_outages(corpus, bucket, server, losses):
     run(corpus, bucket, run__stop_at_step=2)
     failures = Counter()
@@ -121,6 +123,7 @@ def test_a_restart_and_every_kind_of_save_survive_outages(corpus, bucket, server
     assert Store(bucket / "run").steps() == [2, 6, 8]
 
 
+@pytest.mark.slow
 def test_a_server_that_is_gone_is_waited_for(bucket, server, monkeypatch):
     (bucket / "file").write(b"text")
     server.stop()
@@ -183,6 +186,7 @@ def test_credentials_in_an_address_are_refused_unseen():
     assert "hunter2" not in str(refusal.value)
 
 
+@pytest.mark.slow
 def test_status_report_and_inspect_read_a_run_in_a_bucket(corpus, bucket, losses):
     folder = run(corpus, bucket).dir
     bucket_config = f"{folder}/config.yaml"

@@ -56,6 +56,7 @@ def test_a_branch_that_died_before_its_first_save_starts_again(corpus, tmp_path)
     assert column(tmp_path / "branch", "step") == [1, 2]
 
 
+@pytest.mark.slow
 def test_a_restart_reads_only_the_end_of_the_record(corpus, tmp_path, monkeypatch):
     job = tiny_job(corpus, run_dir=tmp_path, train__steps=10**6, run__dllogger="dllogger.json")
     with pytest.raises(KeyboardInterrupt), open_run(job, quiet=True) as run:

@@ -25,6 +25,7 @@ def state(checkpoint):
     return manifest.progress, {name: [box.crc32 for box in tensor.boxes] for name, tensor in manifest.tensors.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "settings"),
     [

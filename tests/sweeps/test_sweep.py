@@ -13,6 +13,7 @@ from tests.ranks import train_on_ranks
 from tests.tiny import events, tiny_config
 
 
+@pytest.mark.slow
 def test_a_sweep_marks_bad_trials_resumes_and_writes_the_best(corpus, tmp_path, capsys):
     folder = tmp_path / "sweep"
     settings = {"run__mlflow": True, "train__steps": 40, "cluster__workers": 2, "optim__clip_grad": 0}

@@ -46,6 +46,7 @@ def train(overrides):
     return raymega.train(config, overrides, task=task)
 
 
+@pytest.mark.slow
 def test_it_resumes_in_any_layout_and_on_ray_with_the_curve_of_one_process(overrides, ray_cluster):
     on_ranks(3, train, overrides | {"run.stop_at_step": 2})
     on_ranks(4, train, overrides | {"run.stop_at_step": 5, "layout": {"tensor": 2, "pipeline": 2}})

@@ -7,6 +7,7 @@ from tests.ranks import train_on_ranks
 from tests.tiny import column, tiny_config
 
 
+@pytest.mark.slow
 def test_layouts_and_a_resize_change_nothing(corpus, tmp_path):
     vocab_size = write_hdf5_shards(str(corpus / "sentences"), tmp_path / "shards")
     settings = {"data": {"paths": str(tmp_path / "shards"), "seq_len": 24}, "model__vocab_size": vocab_size}

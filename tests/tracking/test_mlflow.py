@@ -204,6 +204,7 @@ assert get_telemetry_client() is None
 """
 
 
+@pytest.mark.slow
 def test_processes_may_create_the_store_at_once_and_say_nothing(tmp_path):
     jobs = [Job(tracking_uri("runs/a")) for _ in range(2)]
     options = {"env": user_environment(tmp_path / "home"), "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}

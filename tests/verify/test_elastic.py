@@ -4,6 +4,8 @@ import random
 import sys
 from functools import partial
 
+import pytest
+
 from raymega.config.load import dump_config
 from raymega.launch.ray.local_cluster import local_cluster
 from raymega.verify.fault_injector import FaultInjector
@@ -13,6 +15,7 @@ from tests.tiny import column, tiny_config
 from tests.verify.soak import assert_no_checkpoint_lost, kill_ranks
 
 
+@pytest.mark.slow
 def test_a_run_goes_from_4_to_2_to_3_to_4_workers_and_stays_the_same_run(corpus, tmp_path):
     elastic = {"cluster.workers": [2, 4], "cluster.grow_seconds": 0, "run.checkpoint_every": 2}
     elastic |= {"cluster.max_restarts": 20}  # the kills may come faster than progress does
@@ -39,6 +42,7 @@ def test_a_run_goes_from_4_to_2_to_3_to_4_workers_and_stays_the_same_run(corpus,
     assert "SIGKILL" in run.seen("fault")[0]["message"]
 
 
+@pytest.mark.slow
 def test_the_drill_command(corpus, tmp_path):
     (tmp_path / "job.yaml").write_text(dump_config(tiny_config(corpus, "gpt", model__hidden_size=1024)))
     command = [sys.executable, "-m", "raymega", "drill", "job.yaml"]

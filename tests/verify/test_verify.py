@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from raymega.cli.verify import verify
 from raymega.config.load import dump_config
 from raymega.verify.miniature import compare_with_one_process, shrink
@@ -10,6 +12,7 @@ from tests.ranks import train_on_ranks
 from tests.tiny import lines, tiny_config
 
 
+@pytest.mark.slow
 def test_a_large_job_is_shrunk_and_its_layout_matches(corpus, tmp_path, capsys):
     large = {"model__style": "llama", "model__hidden_size": 4096, "model__num_heads": 32, "model__num_kv_heads": 8}
     config = tiny_config(corpus, "gpt", tmp_path / "run", train__precision="bf16", layout__tensor=2, **large)
@@ -19,6 +22,7 @@ def test_a_large_job_is_shrunk_and_its_layout_matches(corpus, tmp_path, capsys):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_a_wrong_or_repeated_step_fails_the_comparison(corpus, tmp_path):
     job = shrink(tiny_config(corpus), str(tmp_path), 3, {})
     train_on_ranks(1, job.config)
