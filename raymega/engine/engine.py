@@ -207,6 +207,8 @@ class Engine:
         """Count over the global batch, so that micro-batches' gradients simply add. Collective over the replicas."""
         own = {name: sum(batch.counts[name] for batch in batches) for name in batches[0].counts}
         for name in self.job.spec.aux_losses:
+            if name in own:
+                raise UserError(f"the task's loss term {name} has the name of one of the model's own; rename it")
             own[name] = sum(len(batch.indices) for batch in batches if not batch.filler)
         counts = self.mesh.dp_group.sum(self._vector(list(own.values())))
         return _LossTerms(list(own), counts, weights=scale / counts.clamp(min=1), sums=torch.zeros_like(counts))

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# By name, each summed over the micro-batch's samples with its coefficient applied. Padding must count for nothing.
-# Under sequence parallelism, a rank gives the part that comes from its own rows.
+# By name, each summed over the micro-batch's samples with its coefficient applied. Only the rows in `Rows.real` may
+# count. Under sequence parallelism, a rank gives the part that comes from its own rows.
 AuxLosses = dict[str, Tensor]
 
 

@@ -4,17 +4,19 @@ These signatures are released, so here an `Architecture` is still called `model`
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from torch import Tensor
 from torch.utils._pytree import register_dataclass
 
 from raymega.config.architecture import Architecture
+from raymega.errors import ConfigError
 from raymega.model.inputs import Inputs
 from raymega.model.kernels.choice import Kernels
 from raymega.model.layers import Linear, Norm, VocabParallelEmbedding
 from raymega.model.spec.layers import LinearSpec, NormSpec
+from raymega.parallel.collectives import copy_to_tp
 from raymega.parallel.mesh import Group
 from raymega.parallel.parameters import ParamModule
 
@@ -65,9 +67,21 @@ class HeadLinear(Linear):
         split: Literal["in", "out"] | None = None,
     ) -> None:
         spec = LinearSpec.of(in_size, out_size, _PARALLEL[split], std=std, bias=bias)
-        super().__init__(spec, tensor)
+        if spec.weight.tp_dim is not None and spec.weight.shape[spec.weight.tp_dim] % tensor.size:
+            raise ConfigError(
+                f"layout.tensor={tensor.size} does not divide the side that Linear({in_size}, {out_size}, "
+                f"split={split!r}) splits; change one of them, or remove `split`"
+            )
+        # A head has all the rows, also under sequence parallelism.
+        if split == "in" and spec.bias is not None:
+            spec = replace(spec, bias=replace(spec.bias, region="replicated"))
+        super().__init__(spec, replace(tensor, sequence_parallel=False))
+        self.split = split
 
-    forward = Linear.forward  # tests/compat pins it on this class
+    def forward(self, x: Tensor) -> Tensor:
+        if self.split == "out":
+            x = copy_to_tp(x, self.tp_group)
+        return super().forward(x)
 
 
 class HeadNorm(Norm):
@@ -76,4 +90,4 @@ class HeadNorm(Norm):
     def __init__(self, model: Architecture, tensor: Group) -> None:
         super().__init__(NormSpec.of(model, model.hidden_size, "replicated"), tensor)
 
-    forward = Norm.forward
+    forward = Norm.forward  # tests/compat pins it on this class

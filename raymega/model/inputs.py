@@ -58,6 +58,7 @@ class Rows:
     noise: Noise | None
     samples: Segments | None = None  # for packed attention
     segments: Segments | None = None  # the same, cut between documents
+    real: Tensor | None = None  # [rows]: which belong to a sample. A block reads this, since it may get no `offsets`
 
     @property
     def longest(self) -> int:
@@ -128,6 +129,7 @@ def to_rows(
         noise=None if dropout is None or keys is None else _noise(offsets, num_rows, kernels, dropout, keys),
         samples=samples,
         segments=segments,
+        real=torch.arange(num_rows, device=device) < offsets[-1],
     )
 
 

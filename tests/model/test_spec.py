@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from raymega.config.architecture import STYLES
 from raymega.data.batch import collate
 from raymega.engine.engine import Engine
+from raymega.errors import UserError
 from raymega.job.footprint import Footprint
 from raymega.model import block
 from raymega.model.spec.blocks import BlockSpec
@@ -72,8 +73,8 @@ def frozen_start(model):
     return replace(model, embeddings=frozen(model.embeddings), blocks={0: frozen(model.blocks[0]), 1: second})
 
 
-def with_penalty(model):
-    blocks = {n: replace(each, mlp=replace(each.mlp, aux_losses=("penalty",))) for n, each in model.blocks.items()}
+def with_penalty(model, name="penalty"):
+    blocks = {n: replace(each, mlp=replace(each.mlp, aux_losses=(name,))) for n, each in model.blocks.items()}
     return replace(model, blocks=blocks)
 
 
@@ -84,7 +85,7 @@ class PenalisedMlp(block.Mlp):
 
     def forward(self, x, context):
         y, _ = super().forward(x, context)
-        real = self.tp_group.part(torch.arange(len(context.outputs.positions)) < context.outputs.offsets[-1])
+        real = self.tp_group.part(context.outputs.real)
         return y, {name: y[real].square().sum() for name in self.aux_losses}
 
 
@@ -129,6 +130,17 @@ def test_an_auxiliary_loss_is_in_the_loss_and_in_its_gradient(corpus):
     shard.weight.add_(direction, alpha=-2e-6)
     below = measure(engine).loss
     assert (above - below) / 2e-6 == pytest.approx(direction.square().sum().item(), rel=1e-6)
+
+
+def test_an_auxiliary_loss_is_the_same_with_fused_attention(corpus):
+    jobs = [tiny_job(corpus, "gpt", model__attention_dropout=0, model__attention_kernel=k) for k in ("keyed", "fused")]
+    keyed, fused = (measure(engine_with(with_penalty, job, Mesh())) for job in jobs)
+    assert fused.losses == pytest.approx(keyed.losses, abs=1e-12)
+
+
+def test_an_auxiliary_loss_cannot_take_the_name_of_a_tasks_term(corpus):
+    with pytest.raises(UserError, match="loss term lm"):
+        measure(engine_with(partial(with_penalty, name="lm"), tiny_job(corpus, "gpt"), Mesh()))
 
 
 @pytest.mark.parametrize("precision", ["fp64", "bf16"])

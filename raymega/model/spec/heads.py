@@ -1,4 +1,8 @@
-"""The heads of the built-in tasks."""
+"""The heads of the built-in tasks.
+
+`Task.head` is given only the `Architecture`, so a head's module calls the same `of` as `describe_head` does. Whatever
+shapes a head must therefore be decided in that method.
+"""
 
 from dataclasses import dataclass
 from typing import ClassVar

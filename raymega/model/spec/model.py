@@ -98,4 +98,6 @@ class ModelSpec(Spec):
     @cached_property
     def aux_losses(self) -> list[str]:
         """The names of the losses that blocks add to the task's."""
-        return sorted({name for block in self.all_blocks for name in block.mlp.aux_losses})
+        names = sorted({name for block in self.all_blocks for name in block.mlp.aux_losses})
+        assert not any("/" in name for name in names), "a / marks a part of another term, which the total leaves out"
+        return names
