@@ -9,10 +9,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from raymega.orchestration.local_autoscaler import autoscaling_cluster
-
 from raymega.cli.exits import exit_status
 from raymega.errors import UserError
+from raymega.launch.ray.local_autoscaler import autoscaling_cluster
 
 HERE = Path(__file__).resolve().parent
 

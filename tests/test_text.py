@@ -75,6 +75,13 @@ def test_every_reader_refuses_unmarked_utf_16_and_token_ids(reader):
             read(content)
 
 
+@pytest.mark.parametrize("blemish", ["caf\ufffd".encode(), b"caf\xe9"])
+def test_a_stray_nul_in_scraped_text_does_not_make_it_binary(tmp_path, blemish):
+    lines = b'{"text": "a good line"}\n' * 200
+    (tmp_path / "a.jsonl").write_bytes(b'{"text": "%b\0"}\n' % blemish + lines)
+    assert len(prepare_rows(tmp_path / "a.jsonl")) == 201
+
+
 @pytest.mark.parametrize("blank_lines", [1, 10_000])
 def test_every_reader_names_the_line_where_utf_16_breaks(reader, blank_lines):
     text, read = reader
@@ -96,6 +103,7 @@ def test_only_line_endings_change(tmp_path, saved, text):
         (None, "does not exist"),
         (b"a" * 101, "limit of 100 bytes"),
         (b"\xef\xbb\xbfa\ncaf\xe9", "line 2: not valid UTF-8"),
+        ("a\r\nb\r\n".encode("utf-16")[:-1], "line 2: not valid UTF-16"),
         (b"a\0\0b", "binary"),
     ],
 )

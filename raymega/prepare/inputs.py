@@ -39,7 +39,10 @@ _FOREIGN = {
     b"version https://git-lfs": "a Git LFS pointer, not the data; run `git lfs pull`",
 }
 _TRIAL_ROWS = 100
-_ENCODING_REMEDY = "save it as UTF-8, or set --encoding (utf-16-le, for one)"
+_ENCODING_REMEDY = (
+    "fetch it again if it is cut short; otherwise save it as UTF-8 or, if it has no byte-order mark, set --encoding "
+    "(utf-16-le, for one)"
+)
 
 
 def find_input_files(options: PrepareOptions) -> tuple[list[InputFile], list[str]]:
@@ -180,11 +183,12 @@ def _refuse_foreign(path: Path, head: bytes) -> None:
 
 
 def _refuse_binary(path: Path, start: str) -> None:
-    """Text may have a stray control character, but not many, and no NUL beside bytes that do not decode."""
+    """Text may have a stray control character, but not many, and no NUL if much of it does not decode."""
     controls = list(re.finditer("[\0-\x08]", start))
     allowed = max(2, len(start) // 100)
     num_nuls = start.count("\0")
-    if num_nuls and ("\ufffd" in start or num_nuls > len(start) / 4):  # the latter, for a file of a few bytes
+    undecodable = start.count("\ufffd") > len(start) / 10
+    if num_nuls and (undecodable or num_nuls > len(start) / 4):  # the latter, for a file of a few bytes
         allowed = 0
     if len(controls) > allowed:
         line = start.count("\n", 0, controls[0].start()) + 1

@@ -46,6 +46,8 @@ def decode_text(data: bytes, name: str) -> str:
 def lines_before(error: UnicodeDecodeError) -> int:
     """Count the line ends that precede the fault, in the bytes that the decoder was given."""
     text = error.object[: error.start].decode(error.encoding, "replace")
+    if error.reason == "truncated data":
+        text = text.removesuffix("\r")  # the file ends inside the LF of a CR LF
     return text.replace("\r\n", "\n").replace("\r", "\n").count("\n")
 
 

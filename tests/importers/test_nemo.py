@@ -130,6 +130,11 @@ def test_a_needed_value_names_its_line(read, value, message):
         read(GPT.replace("num_layers: 2", f"num_layers: {value}"))
 
 
+def test_a_long_blend_in_one_string_is_within_the_limits(read):
+    blend = " ".join(f"0.01 ${{root}}/my-gpt3_{number:02}_text_document" for number in range(150))
+    assert config_of(read(f"{GPT}extra: {blend}\n")).model.num_layers == 2
+
+
 def test_expansion_is_bounded(read):
     with pytest.raises(UserError, match="takes the interpolations over"):
         read(GPT + "k0: x\n" + "".join(f"k{n + 1}: '{f'${{k{n}}}' * 10}'\n" for n in range(12)))

@@ -165,10 +165,16 @@ class _Resolver:
         return UNFILLED
 
     def _check_parsing_cost(self, text: str) -> None:
-        """OmegaConf's parser is slow, and may read the rest of a value again at each bracket that it opens."""
+        """OmegaConf's parser is slow, and may read a character again for each bracket that is open around it."""
         if len(text) > MAX_LENGTH:
             raise self._error(f"holds an interpolation and is over {MAX_LENGTH:,} characters long")
-        self._parsed += len(text) * (text.count("{") + text.count("["))
+        depth = 0
+        for char in text:
+            if char in "{[":
+                depth += 1
+            elif char in "}]":
+                depth = max(0, depth - 1)
+            self._parsed += max(1, depth)
         if self._parsed > MAX_PARSED:
             raise self._error("takes the file over the limit on the number and nesting of interpolations")
 

@@ -5,7 +5,7 @@ Every message from a worker goes through `dispatch.dispatch`.
 
 A lost node is handled in four steps:
 
-1. `worker_group.WorkerGroup.mark_lost` notes its workers, when Ray Train finds them dead or their heartbeats stop.
+1. `worker_group.WorkerGroup.mark_lost` notes its workers, when Ray Train finds them dead or they fall silent.
 2. `rank_group.RankGroup.run` kills the other ranks, and returns the `Fault` that `diagnosis.Diagnosis` finds.
 3. `recovery.Recovery.handle_fault` records the fault, or raises if another try is pointless.
 4. `supervisor.Supervisor._train_on` starts new ranks on the surviving workers, from the newest checkpoint. If too few

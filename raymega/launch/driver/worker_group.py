@@ -140,13 +140,13 @@ class WorkerGroup:
         self._mailbox.send_to_workers(messages)
 
     def poll(self) -> list[Envelope]:
-        """Wait briefly for this group's messages, and return them. About once a second, also check the heartbeats."""
+        """Wait briefly for this group's messages, and return them. Once a second, also look for silent workers."""
         envelopes = self._mailbox.receive_from_workers(_POLL_SECONDS)
         elapsed = self.clock.now() - self._checked_at
         if elapsed > 1:
             self._checked_at += elapsed
             self.capacity.request_resources()
-            self._check_heartbeats(elapsed)
+            self._check_silence(elapsed)
         return [envelope for envelope in envelopes if envelope.worker.startswith(self.name)]
 
     def on_ready(self, worker: str, message: WorkerReady) -> None:
@@ -172,7 +172,7 @@ class WorkerGroup:
         if worker in self.info:
             self.capacity.probe_node(self.info[worker].node)
 
-    def _check_heartbeats(self, elapsed: float) -> None:
+    def _check_silence(self, elapsed: float) -> None:
         living = list(self.info.keys() - self.lost.keys())
         for worker, seconds in self._mailbox.silent_seconds(living).items():
             # The mailbox's own count is not enough: it may have been suspended along with the driver.

@@ -60,14 +60,14 @@ class Mailbox:
         ray.get(self._actor.put.remote([(_DRIVER, pickle.dumps(envelope)) for envelope in envelopes]))
 
     def receive_from_driver(self, worker: str, timeout: float) -> list["DriverToWorker"]:
-        """Wait up to `timeout` for messages. The call is also the worker's heartbeat."""
+        """Wait up to `timeout` for messages. The call also shows that the worker is alive."""
         return [pickle.loads(message) for message in ray.get(self._actor.take.remote(worker, timeout))]
 
     def receive_from_workers(self, timeout: float) -> list["Envelope"]:
         return [pickle.loads(envelope) for envelope in ray.get(self._actor.take.remote(_DRIVER, timeout))]
 
     def silent_seconds(self, workers: Sequence[str]) -> dict[str, float]:
-        """Return the time since each worker's last heartbeat. The actor measures it, since the driver may be busy."""
+        """Return the time since each worker last polled. The actor measures it, since the driver may be busy."""
         return dict(zip(workers, ray.get(self._actor.silent_seconds.remote(list(workers))), strict=True))
 
     def close(self) -> None:

@@ -1,4 +1,6 @@
-"""What a user's head could read from the objects that it is handed, beyond the signatures in public.json."""
+"""What a released program could use beyond public.json: modules, and the attributes of what a head is handed."""
+
+import pkgutil
 
 import pytest
 
@@ -30,3 +32,15 @@ def test_the_released_attributes_are_there(corpus, owner):
         "job": engine.job,
     }
     assert [name for name in RELEASED[owner].split() if not hasattr(objects[owner], name)] == []
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "raymega.cli.exits:exit_status",
+        "raymega.errors:UserError",
+        "raymega.orchestration.local_autoscaler:autoscaling_cluster",
+    ],
+)
+def test_what_the_released_local_cluster_script_imports_is_there(name):
+    assert callable(pkgutil.resolve_name(name))
