@@ -15,14 +15,14 @@ from tests.tiny import tiny_config
 
 def members(layout):
     mesh = Mesh.build(torch.device("cpu"), layout)
-    handles = {name: getattr(mesh, name).handle for name in ("tensor", "data", "stage")}
+    handles = {name: getattr(mesh, f"{name}_group").handle for name in ("tp", "dp", "stage")}
     handles |= {name: mesh.replicas.get_group(name) for name in ("copy", "shard")}
     return {name: dist.get_process_group_ranks(handle) for name, handle in handles.items()}
 
 
 def test_tensor_groups_are_innermost_and_neighbouring_replicas_share_a_copy():
     found = on_ranks(8, members, LayoutConfig(tensor=2, shard_size=2))[5]
-    assert found == {"tensor": [4, 5], "data": [1, 3, 5, 7], "stage": [*range(8)], "copy": [1, 5], "shard": [5, 7]}
+    assert found == {"tp": [4, 5], "dp": [1, 3, 5, 7], "stage": [*range(8)], "copy": [1, 5], "shard": [5, 7]}
 
 
 def subgroup_timeouts(config):
