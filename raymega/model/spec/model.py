@@ -56,17 +56,29 @@ class RelativeBiasSpec(Spec):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class ModelSpec(Spec):
-    """`blocks` is the only stack or, in an encoder-decoder, the encoder."""
+class TransformerSpec(Spec):
+    """The parts of a whole model, or of one pipeline stage. `blocks` is the only stack, or the encoder."""
 
-    arch: Architecture
-    embeddings: EmbeddingsSpec
+    embeddings: EmbeddingsSpec | None
     relative_bias: RelativeBiasSpec | None
     blocks: dict[int, BlockSpec]
     norm: NormSpec | None
     decoder_relative_bias: RelativeBiasSpec | None
     decoder_blocks: dict[int, BlockSpec]
     decoder_norm: NormSpec | None
+    head: HeadSpec | None
+
+    @property
+    def all_blocks(self) -> list[BlockSpec]:
+        return [*self.blocks.values(), *self.decoder_blocks.values()]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ModelSpec(TransformerSpec):
+    """The whole model, which always has its embeddings and its head."""
+
+    arch: Architecture
+    embeddings: EmbeddingsSpec
     head: HeadSpec
 
     @classmethod
@@ -85,10 +97,6 @@ class ModelSpec(Spec):
             decoder_norm=final_norm if decoder_layers else None,
             head=describe_head(task, arch),
         )
-
-    @property
-    def all_blocks(self) -> list[BlockSpec]:
-        return [*self.blocks.values(), *self.decoder_blocks.values()]
 
     @property
     def can_skip_rows(self) -> bool:

@@ -11,26 +11,17 @@ from typing import NamedTuple
 
 from raymega.config.schema import BertTask, Config
 from raymega.model.spec.blocks import BlockSpec
-from raymega.model.spec.heads import HeadSpec
-from raymega.model.spec.layers import NormSpec, Spec
-from raymega.model.spec.model import EmbeddingsSpec, ModelSpec, RelativeBiasSpec
+from raymega.model.spec.layers import Spec
+from raymega.model.spec.model import EmbeddingsSpec, ModelSpec, TransformerSpec
 
 _DECODER_SHARE = 0.5  # a decoder's tokens for each of the encoder's, roughly
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class StageSpec(Spec):
+class StageSpec(TransformerSpec):
     """The parts of a `ModelSpec` that one stage holds, under the same names. A part in two stages is tied."""
 
     units: range
-    embeddings: EmbeddingsSpec | None
-    relative_bias: RelativeBiasSpec | None
-    blocks: dict[int, BlockSpec]
-    norm: NormSpec | None
-    decoder_relative_bias: RelativeBiasSpec | None
-    decoder_blocks: dict[int, BlockSpec]
-    decoder_norm: NormSpec | None
-    head: HeadSpec | None
     embeds: bool  # it looks tokens up; otherwise any embeddings are there for a tied head
     num_received: int  # tensors, from the stage before
     num_sent: int
@@ -65,17 +56,13 @@ class StageSpec(Spec):
         )
 
     @property
-    def all_blocks(self) -> list[BlockSpec]:
-        return [*self.blocks.values(), *self.decoder_blocks.values()]
-
-    @property
     def outside_blocks(self) -> list[Spec]:
         children = (child for _, child in self._children())
         return [child for child in children if isinstance(child, Spec) and not isinstance(child, BlockSpec)]
 
 
 def num_units(model: ModelSpec) -> int:
-    return len(model.blocks) + len(model.decoder_blocks) + 2
+    return len(model.all_blocks) + 2
 
 
 def _num_crossing(model: ModelSpec, unit: int) -> int:
