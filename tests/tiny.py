@@ -40,7 +40,11 @@ def write_corpus(folder, seed=0, num_documents=60):
 
 def tiny_config(corpus, kind="bert", run_dir="unused", **overrides):
     """Keys are written with two underscores for the dot: `layout__tensor=2`."""
-    base = {
+    return load_config(_tiny_data(corpus, kind, run_dir), _dotted(overrides))
+
+
+def _tiny_data(corpus, kind, run_dir):
+    return {
         "task": {"kind": kind},
         "model": {"num_layers": 2, "hidden_size": 32, "num_heads": 4},
         "data": {"paths": str(corpus / ("documents" if kind == "gpt" else "sentences")), "seq_len": 24, "split": "8,2"},
@@ -48,7 +52,16 @@ def tiny_config(corpus, kind="bert", run_dir="unused", **overrides):
         "train": {"steps": 20, "global_batch": 8, "precision": "fp64"},
         "run": {"dir": str(run_dir), "checkpoint_every": 0, "eval_every": 0, "eval_samples": 11, "mlflow": False},
     }
-    return load_config(base, {key.replace("__", "."): value for key, value in overrides.items()})
+
+
+def preset_config(corpus, kind, run_dir="unused", **overrides):
+    """Like `tiny_config`, but with the preset's optimizer."""
+    data = {key: value for key, value in _tiny_data(corpus, kind, run_dir).items() if key != "optim"}
+    return load_config(data | {"preset": "fast"}, _dotted(overrides))
+
+
+def _dotted(overrides):
+    return {key.replace("__", "."): value for key, value in overrides.items()}
 
 
 def kind_of_style(style):

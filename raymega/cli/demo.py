@@ -3,23 +3,37 @@
 import shlex
 import shutil
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from raymega.cli.arguments import Overrides
 from raymega.display import say
+from raymega.errors import UserError
 
 if TYPE_CHECKING:
+    from raymega.config.schema import Config
     from raymega.run.run import Summary
 
-_CONFIG = {
+_SHARED: dict[str, Any] = {
     "task": {"kind": "bert"},
-    # With rotary positions BERT starts to use context within a few hundred steps; learned ones take thousands.
-    "model": {"num_layers": 2, "hidden_size": 128, "num_heads": 4, "positions": "rotary"},
+    "model": {"num_layers": 2, "hidden_size": 128, "num_heads": 4},
     "data": {"seq_len": 64, "split": "95,5,0"},
-    "optim": {"lr": 2e-3, "betas": [0.9, 0.98], "warmup_steps": 50},
     "train": {"steps": 600, "global_batch": 32},
     "layout": {"tensor": 2},
     "run": {"dir": "runs/demo", "checkpoint_every": 200, "eval_every": 200, "log_every": 50},
+}
+_FAST = _SHARED | {"preset": "fast"}
+_WITHOUT_PRESET = _SHARED | {
+    "model": _SHARED["model"] | {"positions": "rotary"},
+    "optim": {"lr": 2e-3, "betas": [0.9, 0.98], "warmup_steps": 50},
+}
+_PROMPTS = {
+    "bert": (
+        "If the name is not found, an exception is [MASK].",
+        "This method should [MASK] an integer.",
+        "The expression is evaluated from left to [MASK].",
+        "A function can be called with keyword [MASK].",
+    ),
+    "gpt": ("If the name is not found,", "This method should"),
 }
 
 
@@ -30,15 +44,53 @@ def demo(overrides: Overrides = None) -> None:
     from raymega.config.load import load_config
     from raymega.launch.train import train
 
-    config = load_config(_CONFIG, overrides or ())
+    config = _choose_config(overrides or [])
     check(load_config(config, {"data.paths": config.data.paths or "to come"}))
-    if not config.data.paths:
+    on_demo_text = not config.data.paths
+    if on_demo_text:
         say("Training a tokenizer on Python's language reference, and writing shards.")
         config = with_demo_text(config)
-    _conclude(train(config))
+    summary = train(config)
+    _point_onwards(summary)
+    if on_demo_text and summary.finished and config.task.kind in _PROMPTS:
+        _show_the_model(config, summary)
 
 
-def _conclude(summary: "Summary") -> None:
+def _choose_config(overrides: list[str]) -> "Config":
+    """Use the preset, unless the overrides ask for what it has no recipe for, or the run began without it."""
+    from raymega.config.load import load_config, parse_overrides
+    from raymega.config.preset import obstacle
+    from raymega.run.validation import with_run_located
+    from raymega.weights.load.initial import checkpoint_to_continue
+
+    if "preset" in parse_overrides(overrides):
+        return load_config(_SHARED, overrides)
+    plain = load_config(_WITHOUT_PRESET, overrides)
+    begun = checkpoint_to_continue(with_run_located(plain))
+    if obstacle(plain) or (begun and "preset" not in begun[1].config):
+        return plain
+    return load_config(_FAST, overrides)
+
+
+def _show_the_model(config: "Config", summary: "Summary") -> None:
+    from raymega.generation.generate import generate
+    from raymega.job.job import plan_job
+    from raymega.reporting.counting import loss_by_counting
+
+    if loss := summary.metrics.get("valid_lm_loss"):
+        counting = loss_by_counting(plan_job(config))
+        say(f"\nThe loss on held-out text is {loss:.2f}. Guessing by how common each token is gives {counting:.2f}.")
+    say("It fills in:" if config.task.kind == "bert" else "It writes:")
+    for prompt in _PROMPTS[config.task.kind]:
+        options: dict[str, Any] = {"max_tokens": 20} if config.task.kind == "gpt" else {}
+        try:
+            say(f"  {prompt}\n    {generate(summary.dir, prompt, **options).full_text}")
+        except UserError as error:  # as with a very short data.seq_len
+            say(f"  {error}")
+            return
+
+
+def _point_onwards(summary: "Summary") -> None:
     from raymega.run.folder import CONFIG, REPORT
     from raymega.run.record import METRICS
     from raymega.storage.paths import storage_path

@@ -82,6 +82,8 @@ class Architecture:
     tied_head: bool
     init_std: float
     scaled_init: bool
+    embedding_init_std: float | None = None
+    zero_init: bool | None = None
     causal: bool
     num_token_types: int
 
@@ -130,6 +132,7 @@ def implied_settings(values: dict[str, Any]) -> dict[str, Any]:
         # Megatron's head is exact beside blocks that use the tanh form; transformers' follows the blocks.
         "head_activation": "gelu_tanh" if values["activation"] == "gelu_tanh" else "gelu",
         "position_offset": 0,
+        "embedding_init_std": values["init_std"],
     }
 
 

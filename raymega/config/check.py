@@ -17,11 +17,13 @@ UNFILLED = "???"  # starts a path that an importer could not work out
 # Settings of the optimizer that mean something only where another has one of these values.
 _ONLY_WITH = {
     "wsd_decay_steps": ("schedule", ("wsd",)),
+    "wsd_decay_fraction": ("schedule", ("wsd",)),
     "wsd_style": ("schedule", ("wsd",)),
     "power": ("schedule", ("polynomial",)),
     "hold_steps": ("schedule", ("linear", "cosine", "polynomial")),
     "bias_correction": ("kind", ("adamw",)),
     "trust_undecayed": ("kind", ("lamb",)),
+    "lr_factors": ("kind", ("adamw", "muon")),
     "muon": ("kind", ("muon",)),
 }
 
@@ -158,8 +160,12 @@ def _check_layout(config: Config, arch: Architecture) -> None:
 def _check_optim(optim: OptimConfig) -> None:
     if optim.min_lr > optim.lr > 0:
         raise ConfigError(f"optim.min_lr={optim.min_lr} is above optim.lr={optim.lr}; lower optim.min_lr")
-    if optim.schedule == "wsd" and optim.wsd_decay_steps is None:
-        raise ConfigError("optim.schedule=wsd needs optim.wsd_decay_steps, the length of its final decay")
+    if optim.schedule == "wsd" and optim.wsd_decay_steps is None and optim.wsd_decay_fraction is None:
+        raise ConfigError(
+            "optim.schedule=wsd needs optim.wsd_decay_steps or optim.wsd_decay_fraction, the length of its final decay"
+        )
+    if optim.wsd_decay_steps is not None and optim.wsd_decay_fraction is not None:
+        raise ConfigError("optim.wsd_decay_steps and optim.wsd_decay_fraction are both set; remove one of them")
     for key, (other, values) in _ONLY_WITH.items():
         if getattr(optim, key) != getattr(OptimConfig(), key) and getattr(optim, other) not in values:
             raise ConfigError(f"optim.{key} has no effect here; remove it, or set optim.{other}={values[0]}")

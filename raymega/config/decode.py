@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
-from raymega.config.schema import Config
+from raymega.config.schema import AppliedPreset, Config
 from raymega.errors import ConfigError
 
 T = TypeVar("T")
@@ -68,6 +68,8 @@ def encode(value: Any) -> Any:
         return {key: encode(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [encode(item) for item in value]
+    if isinstance(value, AppliedPreset):
+        return None  # its values are written out
     if hasattr(value, "__fspath__"):
         return value.__fspath__()
     return value.item() if hasattr(value, "item") else value  # NumPy's scalars

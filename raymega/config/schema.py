@@ -40,6 +40,13 @@ class Unset(str):
     """A default that equals its text, but can be told from the same text given by a user. Planning may replace it."""
 
 
+class AppliedPreset(str):
+    """The name of a preset whose values are in the config. It lets them follow a later override, such as of a size."""
+
+    left_out: dict[str, Any]  # the values of the dotted keys that the user did not write
+    chosen: tuple[str, ...]  # those of the keys that the preset set
+
+
 @dataclass(frozen=True, kw_only=True)
 class BertTask:
     """Masked language modelling."""
@@ -52,6 +59,7 @@ class BertTask:
         "follows the head of model.init_from, and is none for a model with fewer than two token types.",
     )
     mask_prob: float = setting(0.15, "Share of tokens to predict.", above=0, below=1)
+    eval_mask_prob: float | None = setting(None, "That share in validation and test (mask_prob).", above=0, below=1)
     max_predictions: int | None = setting(None, "Most tokens predicted in a sample.", at_least=1)
     max_ngram: int = setting(3, "Most words masked in a row; n words are chosen in proportion to 1/n.", at_least=1)
     whole_word: bool = setting(True, "Mask all pieces of a word together.")
@@ -212,7 +220,9 @@ class ModelConfig:
     span_head_transform: bool | None = setting(None, "Begin the question-answering head with that layer and its norm.")
     tied_head: bool | None = setting(None, "Use the embedding matrix as the output matrix.")
     init_std: float | None = setting(None, "Deviation of the initial weights (0.02).", above=0)
-    scaled_init: bool | None = setting(None, "Divide it by sqrt(2 x num_layers) for each branch's last matrix.")
+    embedding_init_std: float | None = setting(None, "The same for the embeddings alone (init_std).", above=0)
+    scaled_init: bool | None = setting(None, "Divide init_std by sqrt(2 x num_layers) for each branch's last matrix.")
+    zero_init: bool | None = setting(None, "Start those last matrices at zero instead, and an untied head too (false).")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -278,6 +288,16 @@ class MuonConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LrFactors:
+    """For adamw and muon: what multiplies the rate of each kind of parameter. Weight decay is not multiplied."""
+
+    matrix: float = setting(1.0, "For the matrices of attention and the MLP.", above=0)
+    embedding: float = setting(1.0, "For the embeddings, a tied head, and the relative position bias.", above=0)
+    head: float = setting(1.0, "For the head's own matrices.", above=0)
+    vector: float = setting(1.0, "For biases and norm gains.", above=0)
+
+
+@dataclass(frozen=True, kw_only=True)
 class OptimConfig:
     """The optimizer and its schedule."""
 
@@ -297,6 +317,9 @@ class OptimConfig:
     warmup_init_lr: float = setting(0.0, "Rate of the first step.", at_least=0)
     decay_steps: float | None = setting(None, "Step at which the decay ends (the length of the run).", above=0)
     wsd_decay_steps: float | None = setting(None, "For wsd: length of the final decay.", above=0)
+    wsd_decay_fraction: float | None = setting(
+        None, "That decay as a share of decay_steps, instead.", above=0, at_most=1
+    )
     wsd_style: Literal["exponential", "linear", "cosine", "minus_sqrt"] = setting(
         "exponential", "For wsd: shape of the final decay."
     )
@@ -307,12 +330,20 @@ class OptimConfig:
     weight_decay: float = setting(0.01, "Decoupled decay, of all but biases and norm gains.", at_least=0)
     clip_grad: float = setting(1.0, "Limit on the global gradient norm; 0 for none.", at_least=0)
     loss_scale: LossScaleConfig = field(default_factory=LossScaleConfig)
+    lr_factors: LrFactors = field(default_factory=LrFactors)
     muon: MuonConfig = field(default_factory=MuonConfig)
 
     def warmup_length(self, total_steps: float) -> float:
         if self.warmup_fraction is None:
             return self.warmup_steps
         return self.warmup_fraction * (self.decay_steps or total_steps)
+
+    def wsd_decay_length(self, total_steps: float) -> float | None:
+        """A share gives way to the warm-up, so that the decay always begins at the peak."""
+        if self.wsd_decay_fraction is None:
+            return self.wsd_decay_steps
+        end = self.decay_steps or total_steps
+        return min(self.wsd_decay_fraction * end, end - self.warmup_length(total_steps))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -479,6 +510,9 @@ class SweepConfig:
 class Config:
     """A whole job."""
 
+    preset: Literal["fast"] | None = setting(
+        None, "Fills in [a tuned recipe](fast.md) for the keys that are not written. A run stores the values instead."
+    )
     task: TaskConfig = field(default_factory=BertTask)
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)

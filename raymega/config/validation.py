@@ -37,6 +37,8 @@ def validation_settings(config: Encoded, fingerprint: Mapping[str, str]) -> dict
     data = config["data"]
     values = flatten({"task": config["task"], "data": data})
     settings = {key: value for key, value in values.items() if key not in (*PATH_KEYS, *_OF_THE_SPLIT_OR_TRAINING)}
+    if eval_mask_prob := settings.pop("task.eval_mask_prob", None):
+        settings["task.mask_prob"] = eval_mask_prob
     settings |= {"train.seed": config["train"]["seed"], **_contents(fingerprint, "tokenizer")}
     if not data["eval_paths"]:
         settings |= {"data.split": data["split"], **_contents(fingerprint, "data.paths")}

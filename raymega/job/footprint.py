@@ -35,7 +35,8 @@ class Lengths:
         """A decoder's length varies from sample to sample; this is about its mean."""
         task, tokens = config.task, config.data.seq_len
         if isinstance(task, BertTask):
-            masked = min(task.max_predictions or tokens, max(1, round(task.mask_prob * tokens)))
+            mask_prob = max(task.mask_prob, task.eval_mask_prob or 0)
+            masked = min(task.max_predictions or tokens, max(1, round(mask_prob * tokens)))
             return cls(tokens, 0, 1 + masked)
         if isinstance(task, DenoisingTask):
             spans = task.mask_prob * (1 + 1 / task.mean_span)

@@ -20,6 +20,7 @@ from raymega.errors import ConfigError, DataError
 from raymega.generation.plan import plan_generation
 from raymega.generation.request import Request
 from raymega.job.kernels import check_choice
+from raymega.job.preset import settle_preset
 from raymega.job.progress import Progress
 from raymega.job.token_rules import settle_token_rules
 from raymega.model.spec.model import ModelSpec
@@ -122,6 +123,7 @@ class Job:
 def plan_job(config: Config, task: Task | None = None) -> Job:
     """Raise `UserError` for anything that can be known to be wrong before a worker starts."""
     check(config)
+    config, preset_notes = settle_preset(config)
     config = settle_token_rules(_anchor_paths(config))
     if task is None:  # a task that is passed has made its choice of head
         config = settle_objective(config)
@@ -133,7 +135,7 @@ def plan_job(config: Config, task: Task | None = None) -> Job:
     if not train.steps and train.epochs is None and not sample_limits(config):
         config = replace(config, train=replace(train, steps=DEFAULT_STEPS))
     steps = _count_steps(config, data)
-    data = replace(data, fingerprint=data.fingerprint | own_fields)
+    data = replace(data, fingerprint=data.fingerprint | own_fields, notes=preset_notes + data.notes)
     arch = Architecture.of(config, data.vocab_size)
     check_choice(config, arch)
     generation = plan_generation(config, task, arch, data.tokenizer, initial_weights)

@@ -16,6 +16,7 @@ from raymega.data.files import idle_keys
 from raymega.data.sample import Scorable
 from raymega.errors import CheckpointError, ConfigError
 from raymega.job.job import Job, plan_job
+from raymega.job.preset import settle_preset
 from raymega.job.token_rules import settle_token_rules
 from raymega.launch.driver.admission import refuse_vanishing
 from raymega.launch.train import under_torchrun
@@ -59,7 +60,8 @@ def plan_evaluation(
         if "data.eval_paths" in given and "data.tokenizer" not in given:
             recipe = _with_trained_framing(recipe, checkpoint)
     if config is not None:
-        as_its_run = settle_token_rules(with_run_located(keep_validation(load_config(config))))
+        loaded, _ = settle_preset(load_config(config))
+        as_its_run = settle_token_rules(with_run_located(keep_validation(loaded)))
         recipe = load_config(as_its_run, {"model": {}})
     given = dict(given)
     out = storage_path(given.pop("run.dir", str(out)))
@@ -121,6 +123,8 @@ def _settings(recipe: Config, given: dict[str, Any], split: HeldOutSplit) -> dic
             eval_weights = "size"  # they were the shares of other paths
     elif "data.weights" in given and not recipe.data.eval_paths:  # with no training, they can mean nothing else
         eval_weights = given["data.weights"] or "size"
+    if "task.mask_prob" in given and getattr(recipe.task, "eval_mask_prob", None):  # the same holds for it
+        settings["task.eval_mask_prob"] = None
     settings["run"] = {"eval_samples": recipe.run.eval_samples, "eval_weights": eval_weights, "mlflow": False}
     return settings
 

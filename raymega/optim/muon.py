@@ -65,7 +65,7 @@ class Muon(AdamW):
             for shard, part, shape in zip(exchange.shards, parts, exchange.shapes, strict=True):
                 weight = shard.slice_of(shard.weight).data
                 weight.mul_(1 - lr * self.config.weight_decay)
-                weight.add_(part, alpha=-lr * update_scale(*shape, self.config.muon))
+                weight.add_(part, alpha=-lr * self.config.lr_factors.matrix * update_scale(*shape, self.config.muon))
 
     def _advance(self, shard: ParamShard) -> Tensor:
         """Update the momentum, and return this rank's part of the direction. That may overwrite the gradient."""

@@ -29,6 +29,7 @@ def learning_rate(optim: OptimConfig, steps_done: float, total_steps: float) -> 
         return floor
     if optim.schedule == "inverse_sqrt":
         return max(floor, peak * math.sqrt(max(warmup, 1) / max(steps_done, 1)))
-    start = warmup + optim.hold_steps if optim.wsd_decay_steps is None else end - optim.wsd_decay_steps
+    final_decay = optim.wsd_decay_length(total_steps)
+    start = warmup + optim.hold_steps if final_decay is None else end - final_decay
     shape = _SHAPES[optim.wsd_style if optim.schedule == "wsd" else optim.schedule]
     return floor + (peak - floor) * shape(max(0.0, steps_done - start) / (end - start)) ** optim.power

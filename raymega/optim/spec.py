@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
-from raymega.config.schema import MuonConfig
+from raymega.config.schema import LrFactors, MuonConfig
 from raymega.parallel.spec import ParamSpec
 
 
@@ -39,6 +39,17 @@ OPTIMIZERS = {
     "lans": OptimizerSpec("raymega.optim.layerwise:Lans", _adam_moments, temporaries=1),
     "muon": OptimizerSpec("raymega.optim.muon:Muon", _muon_state),
 }
+
+
+def lr_factor(param: ParamSpec, factors: LrFactors) -> float:
+    by_role = {
+        "matrix": factors.matrix,
+        "embedding": factors.embedding,
+        "relative_bias": factors.embedding,
+        "head_matrix": factors.head,
+        "output": factors.head,
+    }
+    return by_role.get(param.role, factors.vector)
 
 
 @dataclass(frozen=True)

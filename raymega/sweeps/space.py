@@ -94,6 +94,8 @@ class SearchSpace:
 def _axis(config: Config, key: str, form: Any) -> Axis:
     if key.startswith(("run.", "sweep.")):
         raise ConfigError(f"sweep.space: {key} cannot be swept, since the sweep sets that section for each trial")
+    if key == "preset":
+        raise ConfigError("sweep.space: preset cannot be swept; run one sweep with it and one without")
     kind, values = next(iter(form.items())) if isinstance(form, Mapping) and len(form) == 1 else (None, None)
     if kind not in ("grid", "choice", "uniform", "loguniform") or not isinstance(values, list | tuple) or not values:
         raise ConfigError(f"sweep.space: {key} must be {_FORMS}")

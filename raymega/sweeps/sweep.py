@@ -59,6 +59,8 @@ def sweep(config: ConfigSource, overrides: Overrides = (), *, task: Task | None 
             raise ConfigError(f"run.{key} would leave trials unfinished; remove it")
     # Sizes that follow from a swept key must follow it in each trial, so the model stays as it was written.
     config = replace(job.config, model=replace(loaded.model, init_from=job.config.model.init_from))
+    if loaded.preset is not None:  # and so must the preset's values
+        config = replace(config, preset=loaded.preset, task=loaded.task)
     if "train.tokens" in loaded.sweep.space:  # the default length would cut the trials short
         config = replace(config, train=loaded.train)
     _warn_of_fixed_lengths(config)

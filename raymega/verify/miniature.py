@@ -12,6 +12,7 @@ from raymega.config.schema import Config, LayoutConfig, RunConfig
 from raymega.data.files import formats
 from raymega.job.job import Job, plan_job
 from raymega.job.kernels import interpreting
+from raymega.job.preset import settle_preset
 from raymega.run.record import EVENTS, METRICS
 from raymega.storage.paths import storage_path
 from raymega.tracking.journal import read_records
@@ -41,6 +42,7 @@ class Comparison:
 def shrink(config: Config, run_dir: str, steps: int, overrides: Mapping[str, Any]) -> Job:
     """Keep the task, data, architecture, optimizer and layout; cut the width, depth, length and batch."""
     check(config)
+    config, _ = settle_preset(config)  # at the real size
     if config.model.init_from is not None:  # its architecture and tokenizer carry over, but its weights cannot shrink
         config = load_config(plan_job(config).config, {"model.init_from": None})
     arch = Architecture.of(config, vocab_size=1)

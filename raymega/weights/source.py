@@ -26,7 +26,7 @@ POSITIONS = "embeddings.positions.weight"
 OUTPUT = "head.words.weight"
 QKV = ("query", "key", "value")
 
-_FREE = ("style", "dropout", "attention_dropout", "init_std", "scaled_init")
+_FREE = ("style", "dropout", "attention_dropout", "init_std", "scaled_init", "embedding_init_std", "zero_init")
 
 
 @dataclass(frozen=True)

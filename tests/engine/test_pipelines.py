@@ -13,7 +13,7 @@ from raymega.model.spec.model import ModelSpec
 from raymega.model.spec.stages import cut_stages
 from tests.gradients import assert_same_step, gradients
 from tests.ranks import mesh_for, on_ranks, train_on_ranks
-from tests.tiny import column, tiny_config, tiny_job
+from tests.tiny import column, preset_config, tiny_config, tiny_job
 
 RUN = {"model__num_layers": 4, "train__steps": 10, "run__eval_every": 2}
 ALL_THREE = {"layout": {"tensor": 2, "pipeline": 2, "sequence_parallel": True, "micro_batch": 2}}
@@ -27,14 +27,22 @@ LAYOUTS = [
 ]
 
 
-@pytest.mark.parametrize(("kind", "optimizer"), [("bert", "lans"), ("gpt", "adamw"), ("ul2", "adamw"), ("ul2", "muon")])
-def test_a_run_that_moves_through_every_layout_is_the_same_run(corpus, tmp_path, kind, optimizer):
+@pytest.mark.parametrize(
+    ("make", "kind", "optimizer"),
+    [
+        (tiny_config, "bert", "lans"),
+        (tiny_config, "gpt", "adamw"),
+        (tiny_config, "ul2", "adamw"),
+        (preset_config, "bert", "muon"),
+        (preset_config, "gpt", "muon"),
+        (preset_config, "ul2", "muon"),
+    ],
+)
+def test_a_run_that_moves_through_every_layout_is_the_same_run(corpus, tmp_path, make, kind, optimizer):
     settings = RUN | {"optim__kind": optimizer}
-    train_on_ranks(1, tiny_config(corpus, kind, tmp_path / "one", **settings))
+    train_on_ranks(1, make(corpus, kind, tmp_path / "one", **settings))
     for number, (size, layout) in enumerate(LAYOUTS, 1):
-        train_on_ranks(
-            size, tiny_config(corpus, kind, tmp_path / "many", run__stop_at_step=2 * number, **settings, **layout)
-        )
+        train_on_ranks(size, make(corpus, kind, tmp_path / "many", run__stop_at_step=2 * number, **settings, **layout))
     for key in ("loss", "grad_norm", "valid_loss", "tokens"):
         assert column(tmp_path / "many", key) == pytest.approx(column(tmp_path / "one", key), abs=1e-9, rel=0)
 

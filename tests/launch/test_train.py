@@ -82,7 +82,7 @@ def test_the_demo_is_private_quiet_and_leaves_nothing_running(tmp_path):
         output = run.output
     assert not list((tmp_path / "home").iterdir())
     assert set(column(tmp_path / "runs/demo", "workers")) == {2}
-    for expected in ("tensor 2", "tokens/s", "Training loss", "mlflow ui", "raymega prepare"):
+    for expected in ("tensor 2", "tokens/s", "Training loss", "mlflow ui", "raymega prepare", "how common", "[MASK]"):
         assert expected in output
     for noise in ("pid=", "INFO", "WARNING", "Warning"):
         assert noise not in output

@@ -141,4 +141,6 @@ def _first_linear(arch: Architecture, out_size: int, bias_key: str) -> LinearSpe
 def _last_linear(arch: Architecture, in_size: int, bias_key: str) -> LinearSpec:
     """Describe a layer whose output is added to the residual stream."""
     std = arch.init_std / math.sqrt(2 * arch.num_layers) if arch.scaled_init else arch.init_std
+    if arch.zero_init:
+        std = 0.0
     return LinearSpec.of(in_size, arch.hidden_size, "row", std=std, bias=arch.resolved(bias_key))

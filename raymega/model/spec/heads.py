@@ -106,4 +106,5 @@ def _dense(arch: Architecture, out_size: int, bias: bool = True) -> LinearSpec:
 
 
 def _output_matrix(arch: Architecture) -> TableSpec | None:
-    return None if arch.tied_head else TableSpec.of_vocabulary(arch, "output")
+    std = 0.0 if arch.zero_init else arch.init_std
+    return None if arch.tied_head else TableSpec.of_vocabulary(arch, "output", std)

@@ -101,8 +101,8 @@ class TableSpec(Spec):
     weight: ParamSpec
 
     @classmethod
-    def of_vocabulary(cls, arch: Architecture, role: Role) -> "TableSpec":
-        return cls(per_token((arch.vocab_size, arch.hidden_size), role, arch.init_std))
+    def of_vocabulary(cls, arch: Architecture, role: Role, std: float) -> "TableSpec":
+        return cls(per_token((arch.vocab_size, arch.hidden_size), role, std))
 
 
 def per_token(shape: tuple[int, ...], role: Role, std: float = 0.0) -> ParamSpec:

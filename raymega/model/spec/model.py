@@ -25,17 +25,16 @@ class EmbeddingsSpec(Spec):
     def of(cls, arch: Architecture) -> "EmbeddingsSpec":
         positions = types = None
         offset = arch.resolved("position_offset")
+        std = arch.resolved("embedding_init_std")
         if arch.positions == "learned":
             shape = (offset + (arch.max_positions or 0), arch.hidden_size)
-            positions = TableSpec(
-                ParamSpec(shape, "embedding", "sequence_parallel", rows="positions", std=arch.init_std)
-            )
+            positions = TableSpec(ParamSpec(shape, "embedding", "sequence_parallel", rows="positions", std=std))
         if arch.num_token_types:
             shape = (arch.num_token_types, arch.hidden_size)
-            types = TableSpec(ParamSpec(shape, "embedding", "sequence_parallel", std=arch.init_std))
+            types = TableSpec(ParamSpec(shape, "embedding", "sequence_parallel", std=std))
         return cls(
             dropout=arch.dropout,
-            words=TableSpec.of_vocabulary(arch, "embedding"),
+            words=TableSpec.of_vocabulary(arch, "embedding", std),
             scale=arch.hidden_size**0.5 if arch.scale_embeddings else None,
             positions=positions,
             position_offset=offset,

@@ -47,10 +47,8 @@ def load(config: Config) -> Datasets:
     cls_id, sep_id, mask_id = (special_id(tokenizer, role, "task.kind=bert", _TOKENIZER_REMEDY) for role in _ROLES)
     framing = pair_framing(tokenizer, follow_tokenizer=config.data.token_rules != 1)
     target = seq_len - 2 - (len(framing.between) if paired else 0)
-    max_predictions = task.max_predictions or max(1, int(task.mask_prob * target))
     # In transformers' RoBERTa a padding token has no position, and moves those of the tokens after it.
     pad_id = tokenizer.special("pad") if fill_model(config).position_offset else None
-    masker = Masker(task.mask_prob, max_predictions, task.max_ngram, mask_id, tokenizer.vocab_size, pad_id)
     starts_word = ~tokenizer.continues_word() if task.whole_word else np.ones(tokenizer.vocab_size, np.bool_)
 
     def make_source(shard: Shard, documents: range, split: Split) -> SplitSource:
@@ -58,6 +56,9 @@ def load(config: Config) -> Datasets:
         chunks = Chunks(shard, documents, target, min_sentences=2 if paired else 1, leader=leader, trailer=trailer)
         if obstacle := _obstacle(chunks, task):
             return SplitSource(None, obstacle)
+        mask_prob = task.mask_prob if split == "train" else task.eval_mask_prob or task.mask_prob
+        max_predictions = task.max_predictions or max(1, int(mask_prob * target))
+        masker = Masker(mask_prob, max_predictions, task.max_ngram, mask_id, tokenizer.vocab_size, pad_id)
         source = BertSource(chunks, task, masker, starts_word, cls_id, sep_id, framing.between)
         return SplitSource(source, _left_out(chunks) if paired and split == "train" else "")
 

@@ -19,7 +19,7 @@ from raymega.storage.paths import storage_path
 
 Files = list[PremaskedFile]
 
-_MASKING_KEYS = ("mask_prob", "max_ngram", "whole_word", "short_seq_prob")
+_MASKING_KEYS = ("mask_prob", "eval_mask_prob", "max_ngram", "whole_word", "short_seq_prob")
 _UNSHUFFLED = 2**63  # a shuffle block above any size: the stream visits the slots in order
 _CHECKED_ROWS = 256
 _TEST = re.compile(r"(?<![a-z])test(?![a-z])")
