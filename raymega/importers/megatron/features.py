@@ -39,10 +39,9 @@ _UNSUPPORTED_MODEL: Lacking = {
 }
 UNSUPPORTED_TRAINING: Lacking = {
     **dict.fromkeys(("--fp8-format", "--fp8-hybrid", "--fp8-e4m3", "--fp4-format"), (None, "fp8 and fp4")),
-    **dict.fromkeys(("--decoupled-lr", "--decoupled-min-lr"), (None, "a separate rate for the embeddings")),
+    **dict.fromkeys(("--decoupled-lr", "--decoupled-min-lr"), (None, "a separate schedule for the embeddings")),
     **dict.fromkeys(("--start-weight-decay", "--end-weight-decay"), (None, "a schedule of weight decay")),
     "--init-method-xavier-uniform": (None, "Xavier initialisation"),
-    "--embedding-init-method-std": (None, "a separate deviation for the embeddings"),
     **dict.fromkeys(("--fim-data", "--fim-rate"), (0, "fill-in-the-middle samples")),
     **dict.fromkeys(("--sft", "--perform-rl-step", "--kd", "--mos", "--retro-add-retriever"), (None, "this objective")),
     **dict.fromkeys(("--data-efficiency-curriculum-learning", "--random-ltd"), (None, "DeepSpeed's data efficiency")),

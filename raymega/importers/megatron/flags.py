@@ -30,6 +30,7 @@ DIRECT = {
     "--attention-dropout": DirectFlag("model.attention_dropout", number, 0.1),
     "--norm-epsilon": DirectFlag("model.norm_eps", number),
     "--init-method-std": DirectFlag("model.init_std", number),
+    "--embedding-init-method-std": DirectFlag("model.embedding_init_std", number),
     "--padded-vocab-size": DirectFlag("model.vocab_size", count),
     "--mask-prob": DirectFlag("task.mask_prob", number, tasks="bert t5"),
     "--short-seq-prob": DirectFlag("task.short_seq_prob", number, 0.1, tasks="bert t5"),

@@ -220,9 +220,9 @@ def _map_embeddings(settings: Settings) -> None:
     settings.map("model.share_decoder_tokens_head_embeddings", "model.tied_head", switch, True)
     settings.expect("model.share_token_embeddings", switch, True, "the encoder and the decoder share one embedding")
     settings.expect("model.embedding_dropout", number, values["model.dropout"], "embeddings take model.dropout")
-    settings.expect(
-        "model.embedding_init_method_std", number, values["model.init_std"], "embeddings take model.init_std"
-    )
+    if (std := settings.get("model.embedding_init_method_std", number, None)) is not None:
+        own_std = None if std == values["model.init_std"] else std
+        settings.assign("model.embedding_init_method_std", {"model.embedding_init_std": own_std})
     if settings.get("model.tokens_head_bias", switch, True):
         settings.note("unsupported", "model.tokens_head_bias", "the output layer has no bias")
     settings.skip("model.tokens_head_bias", "the output layer has no bias")
