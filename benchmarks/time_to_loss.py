@@ -6,6 +6,7 @@
 
 CORPUS is a prefix from `raymega prepare --shuffle`, with `--sentences` for BERT. Losses are kept in --trials, so the
 searches can be shared among processes with --untimed, and then timed by one more call on an idle machine.
+Delete that file after a change to the corpus or to raymega's arithmetic.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from benchmarks.trials import Trials, step_seconds
 from raymega import load_config
 
 HEAD_SIZE = 32
+USUAL_INIT_STD = 0.02
 FIRST_RATES = {"gpt": 0.512, "bert": 0.256, "t5": 0.256, "ul2": 0.256}  # over the width, to begin a sweep of AdamW
 
 
@@ -42,9 +44,10 @@ def common(args, seed=1):
     return settings | ({"task.sentence_task": "none"} if args.task == "bert" else {})
 
 
-def megatron(args, rate, seed=1):
+def megatron(args, init_std, rate, seed=1):
     """The task's default block, with the optimizer and the schedule of Megatron's GPT-3 example."""
     return common(args, seed) | {
+        "model.init_std": init_std,
         "optim.lr": rate,
         "optim.min_lr": rate / 10,
         "optim.schedule": "cosine",
@@ -58,11 +61,11 @@ def preset(args, seed=1):
     return common(args, seed) | {"preset": "fast"}
 
 
-def plain_adamw(args, rate, seed=1):
+def plain_adamw(args, init_std, rate, seed=1):
     """The preset's architecture, and all else as in `megatron`."""
     model = load_config({}, preset(args)).model
     block = {f"model.{key}": getattr(model, key) for key in ("style", "window", "rotary_base", "tied_head")}
-    return megatron(args, rate, seed) | block
+    return megatron(args, init_std, rate, seed) | block
 
 
 def preset_adamw(args, rate, seed=1):
@@ -76,14 +79,24 @@ def tune(trials, name, settings, first, steps):
     return min(losses, key=losses.get)
 
 
+def tune_megatron(args, trials):
+    """Return the best deviation and rate. The default deviation suits a width near 900, so the preset's comes first."""
+    init_std = load_config({}, preset(args)).model.init_std
+    rate = tune(trials, "Megatron", partial(megatron, args, init_std), FIRST_RATES[args.task] / args.width, args.steps)
+    usual = trials.loss(megatron(args, USUAL_INIT_STD, rate))
+    print(f"With model.init_std={USUAL_INIT_STD} for {init_std}, that rate gives {usual:.3f}")
+    if usual >= trials.loss(megatron(args, init_std, rate)):
+        return init_std, rate
+    return USUAL_INIT_STD, tune(trials, "Megatron", partial(megatron, args, USUAL_INIT_STD), rate, args.steps)
+
+
 def compare(args, trials):
     """Each baseline's rate is swept at the first seed, near the length that it needs. The preset keeps its own."""
     seeds = range(1, args.seeds + 1)
-    rate = tune(trials, "Megatron", partial(megatron, args), FIRST_RATES[args.task] / args.width, args.steps)
-    # The best rate lies near the edge of stability, so a seed may do better at half of it.
-    targets = [min(trials.loss(megatron(args, each, seed)) for each in (rate, rate / 2)) for seed in seeds]
+    init_std, rate = tune_megatron(args, trials)
+    targets = [trials.loss(megatron(args, init_std, rate, seed)) for seed in seeds]
     print("Target losses:", ", ".join(f"{target:.3f}" for target in targets))
-    recipes = {"Megatron": megatron(args, rate)}
+    recipes = {"Megatron": megatron(args, init_std, rate)}
     steps = {"Megatron": [args.steps for _ in seeds]}
 
     def race(name, settings, first):
@@ -91,16 +104,16 @@ def compare(args, trials):
         steps[name] = [trials.steps_to(settings(seed), targets[seed - 1], first) for seed in seeds]
         print(f"{name} needs", ", ".join(f"{each:.0f}" for each in steps[name]), "steps")
 
-    race("preset", partial(preset, args), args.steps // 8)
+    race("preset", partial(preset, args), args.steps // 4)
     needed = round(steps["preset"][0])
     factor = load_config({}, preset(args) | {"optim.kind": "adamw"}).optim.lr_factors.matrix
     baselines = [
-        ("preset with AdamW", preset_adamw, factor, needed),
-        ("its architecture with Megatron's AdamW", plain_adamw, rate, 3 * needed),
+        ("preset with AdamW", partial(preset_adamw, args), factor, needed),
+        ("its architecture with Megatron's AdamW", partial(plain_adamw, args, init_std), rate, 2 * needed),
     ]
     for name, settings, first_rate, length in baselines:
-        best = tune(trials, name, partial(settings, args), first_rate, length)
-        race(name, partial(settings, args, best), length)
+        best = tune(trials, name, settings, first_rate, length)
+        race(name, partial(settings, best), length)
     if not args.untimed:
         _print_seconds(steps, step_seconds(recipes))
 

@@ -16,6 +16,7 @@ from raymega.verify.reference import train_alone
 _WARM_STEPS = 2
 _TIMED_STEPS = 10
 _ROUNDS = 3
+_MOST_RUNGS = 8  # 16 times the first length
 
 
 def train(settings, stop_at_step=None):
@@ -63,6 +64,7 @@ class Trials:
         """Return the length of the run that ends at the target loss, each length having its own whole schedule.
 
         Lengths a factor of sqrt(2) apart are tried until two lie on either side, and the result is interpolated.
+        It is infinite if no length reaches the target.
         """
 
         def loss_at(rung):
@@ -71,6 +73,8 @@ class Trials:
         rung = 0
         while loss_at(rung) > target:
             rung += 1
+            if rung > _MOST_RUNGS:
+                return math.inf
         while loss_at(rung - 1) <= target:
             rung -= 1
         above, below = loss_at(rung - 1), loss_at(rung)

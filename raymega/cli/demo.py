@@ -21,11 +21,11 @@ _SHARED: dict[str, Any] = {
     "layout": {"tensor": 2},
     "run": {"dir": "runs/demo", "checkpoint_every": 200, "eval_every": 200, "log_every": 50},
 }
-_FAST = _SHARED | {"preset": "fast"}
 _WITHOUT_PRESET = _SHARED | {
     "model": _SHARED["model"] | {"positions": "rotary"},
     "optim": {"lr": 2e-3, "betas": [0.9, 0.98], "warmup_steps": 50},
 }
+_SUIT_THE_PRESET = {"task.kind", "model.num_layers", "model.hidden_size", "model.num_heads"}
 _PROMPTS = {
     "bert": (
         "If the name is not found, an exception is [MASK].",
@@ -38,7 +38,11 @@ _PROMPTS = {
 
 
 def demo(overrides: Overrides = None) -> None:
-    """Train a tokenizer and a small BERT on two workers, on text that ships with Python."""
+    """Train a tokenizer and a small BERT on two workers, on text that ships with Python.
+
+    It uses preset=fast. If you set a key under task, model or optim, other than the kind of task or a size, it uses
+    Megatron's block with AdamW, unless you add preset=fast.
+    """
     from raymega.cli.script import with_demo_text
     from raymega.config.check import check
     from raymega.config.load import load_config
@@ -57,19 +61,23 @@ def demo(overrides: Overrides = None) -> None:
 
 
 def _choose_config(overrides: list[str]) -> "Config":
-    """Use the preset, unless the overrides ask for what it has no recipe for, or the run began without it."""
+    """Use the preset, unless the overrides set out a recipe of their own, or the run began without it."""
     from raymega.config.load import load_config, parse_overrides
     from raymega.config.preset import obstacle
     from raymega.run.validation import with_run_located
     from raymega.weights.load.initial import checkpoint_to_continue
 
-    if "preset" in parse_overrides(overrides):
+    given = parse_overrides(overrides)
+    if given.get("preset") is not None:
         return load_config(_SHARED, overrides)
     plain = load_config(_WITHOUT_PRESET, overrides)
-    begun = checkpoint_to_continue(with_run_located(plain))
-    if obstacle(plain) or (begun and "preset" not in begun[1].config):
+    own_recipe = any(key.startswith(("preset", "task", "model", "optim")) for key in given.keys() - _SUIT_THE_PRESET)
+    if own_recipe or obstacle(plain):
         return plain
-    return load_config(_FAST, overrides)
+    begun = checkpoint_to_continue(with_run_located(plain))
+    if begun and load_config(begun[1].config).optim.kind == plain.optim.kind:
+        return plain
+    return load_config(_SHARED | {"preset": "fast"}, overrides)
 
 
 def _show_the_model(config: "Config", summary: "Summary") -> None:
@@ -91,7 +99,7 @@ def _show_the_model(config: "Config", summary: "Summary") -> None:
 
 
 def _point_onwards(summary: "Summary") -> None:
-    from raymega.run.folder import CONFIG, REPORT
+    from raymega.run.folder import REPORT
     from raymega.run.record import METRICS
     from raymega.storage.paths import storage_path
     from raymega.tracking.curve import plot
@@ -110,7 +118,7 @@ def _point_onwards(summary: "Summary") -> None:
     say(
         "Train on your own text (.txt, .jsonl, .csv or .parquet):\n"
         f"  {raymega} prepare my-text/ --out corpus/mine --train-tokenizer wordpiece --vocab-size 16000 --sentences\n"
-        f"  {raymega} train {shlex.quote(str(folder / CONFIG))} data.paths=corpus/mine run.dir=runs/mine"
+        f"  {raymega} demo data.paths=corpus/mine run.dir=runs/mine"
     )
 
 

@@ -46,7 +46,8 @@ def run_experiment(config: Config, presets: Mapping[str, Config] | None = None, 
         config, arguments = _choose(config, presets, sys.argv[1:]) if presets else (config, sys.argv[1:])
         if arguments and "=" not in arguments[0] and names_config(arguments[0]):
             # A sweep's best.yaml still has the sweep's section, and is meant to be trained as it stands.
-            config = replace(load_config(arguments[0]), sweep=SweepConfig())
+            preset = [word for word in arguments if word.startswith("preset=")]  # it must see what the file writes
+            config = replace(load_config(arguments[0], preset), sweep=SweepConfig())
             arguments = arguments[1:]
         overrides = parse_overrides(arguments)
         given = load_config(config, overrides)

@@ -5,15 +5,15 @@ import os
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import yaml
 
-from raymega.config.decode import SettingError, decode, encode, flatten
+from raymega.config.assign import assign
+from raymega.config.decode import SettingError, decode, encode
 from raymega.config.home import read_home
-from raymega.config.preset import block_settings, obstacle, training_settings
-from raymega.config.schema import AppliedPreset, Config, Unset
+from raymega.config.schema import Config, Unset
+from raymega.config.written import apply_preset, as_written
 from raymega.errors import ConfigError
 from raymega.storage.paths import StoragePath, storage_path
 from raymega.storage.text import read_text
@@ -23,7 +23,6 @@ MAX_BYTES = 2**20
 MAX_DEPTH = 16
 MAX_VALUES = 100_000  # counted after aliases are expanded
 
-_PRESET_SECTIONS = ("task", "model", "optim")
 _ODD_SPACE = re.compile("[\u00a0\u2000-\u200b\u202f\u205f\u3000\ufeff]")
 _QUOTED_OR_COMMENT = re.compile(r"""(?<![^\s\[{,])("[^"\n]*"|'[^'\n]*'|#.*)""")
 
@@ -63,10 +62,8 @@ def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
 
     `overrides` are `"optim.lr=1e-4"` strings, whose values are YAML, or a mapping of dotted keys to values.
     """
-    if isinstance(source, Config):
-        return _decode(_as_written(source, overrides), {}, "", overrides)
-    if isinstance(source, Mapping):
-        return _decode(encode(source), {}, "", overrides)
+    if isinstance(source, Config | Mapping):
+        return _decode(as_written(source, parse_overrides(overrides)), {}, "", overrides)
     path = os.fspath(source)
     _refuse_lookalikes(path)
     text = read_text(path, limit=MAX_BYTES, what="config")
@@ -112,7 +109,7 @@ def _decode(data: dict[str, Any], lines: dict[str, int], path: str, overrides: O
     if version != VERSION:
         raise ConfigError(f"the config has version {version!r}, and this raymega reads {VERSION}; upgrade raymega")
     for key, value in parse_overrides(overrides).items():
-        _assign(data, key, value)
+        assign(data, key, value)
         lines = {name: line for name, line in lines.items() if not f"{name}.".startswith(f"{key}.")}
     try:
         config = decode(Config, data)
@@ -122,49 +119,7 @@ def _decode(data: dict[str, Any], lines: dict[str, int], path: str, overrides: O
         if "\\xa0" in str(error):
             message += "; \\xa0 is a no-break space, so type an ordinary one there"
         raise ConfigError(message) from None
-    return config if config.preset is None else _apply_preset(config, data)
-
-
-def _apply_preset(config: Config, data: dict[str, Any]) -> Config:
-    """Fill in the keys that `data`, from which `config` was decoded, leaves out."""
-    if reason := obstacle(config):
-        raise ConfigError(reason)
-    written = flatten(data)
-    chosen = []
-    for choose in (block_settings, training_settings):
-        for key, value in choose(config, written).items():
-            if key not in written:
-                _assign(data, key, value)
-                chosen.append(key)
-        config = decode(Config, data)
-    if not chosen:
-        raise ConfigError(
-            "preset=fast has no effect on a config that writes every key, as a run's config.yaml does; "
-            "delete the keys under task, model and optim that it should choose"
-        )
-    preset = AppliedPreset(config.preset)
-    values = flatten({section: encode(getattr(config, section)) for section in _PRESET_SECTIONS})
-    preset.left_out = {key: value for key, value in values.items() if key not in written}
-    preset.chosen = tuple(chosen)
-    return replace(config, preset=cast(Any, preset))
-
-
-def _as_written(config: Config, overrides: Overrides) -> dict[str, Any]:
-    """Return the data that `config` came from. With a preset, that is without the keys that it may choose anew."""
-    data: dict[str, Any] = encode(config)
-    if not isinstance(config.preset, AppliedPreset):
-        if parse_overrides(overrides).get("preset", config.preset) is not None:
-            raise ConfigError(
-                "a preset cannot be added to a Config, which does not tell the keys that you wrote from defaults; "
-                'put it in the YAML file, or build the config with raymega.load_config({"preset": "fast", ...})'
-            )
-        return data
-    values = flatten({section: data.pop(section) for section in _PRESET_SECTIONS})
-    for key, value in values.items():
-        if key not in config.preset.left_out or config.preset.left_out[key] != value:
-            *sections, name = key.split(".")
-            _section(data, sections)[name] = value
-    return data | {"preset": str(config.preset)}
+    return config if config.preset is None else apply_preset(config, data)
 
 
 def _refuse_lookalikes(path: str) -> None:
@@ -266,41 +221,3 @@ def _key_lines(root: yaml.Node) -> dict[str, int]:
                 lines[key] = name.start_mark.line + 1
                 pending.append((value, f"{key}.", depth + 1))
     return lines
-
-
-def _assign(data: dict[str, Any], key: str, value: Any) -> None:
-    max_splits = 2 if key.startswith("sweep.space.") else -1  # the names under sweep.space have dots
-    *sections, name = key.split(".", max_splits)
-    data = _section(data, sections)
-    if key == "task.kind" and data.get("kind", "bert") != value:
-        _drop_task_defaults(data)
-    # An override is meant to win over what the file says in another way.
-    if key == "optim.warmup_steps":
-        data.pop("warmup_fraction", None)
-    if key == "optim.warmup_fraction" and value is not None:
-        data.pop("warmup_steps", None)
-    if key == "optim.wsd_decay_steps" and value is not None:
-        data.pop("wsd_decay_fraction", None)
-    if key == "optim.wsd_decay_fraction" and value is not None:
-        data.pop("wsd_decay_steps", None)
-    if key == "layout.pipeline" and value == 1:
-        data.pop("interleave", None)
-    data[name] = value
-
-
-def _section(data: dict[str, Any], names: list[str]) -> dict[str, Any]:
-    """Return the mapping under `names`, made if need be, as a copy that YAML's aliases do not share."""
-    for name in names:
-        data[name] = dict(data[name]) if isinstance(data.get(name), dict) else {}
-        data = data[name]
-    return data
-
-
-def _drop_task_defaults(task: dict[str, Any]) -> None:
-    """Forget what the old task merely defaulted, so that `task.kind=gpt` works on a fully written config."""
-    try:
-        defaults = encode(decode(Config, {"task": {"kind": task.get("kind", "bert")}}).task)
-    except SettingError:
-        return
-    for name in [name for name, value in task.items() if name in defaults and defaults[name] == value]:
-        del task[name]

@@ -42,6 +42,7 @@ def block_settings(config: Config, written: Collection[str]) -> Settings:
         style = "megatron-bert"  # ModernBERT has neither segments nor a sentence head
     settings["model.style"] = style
     if style == "modernbert":
+        settings["task.sentence_task"] = "none"
         settings["model.window"] = min(_MOST_WINDOW, max(3, config.data.seq_len // 8 + 1))
     elif style == "qwen3" and (config.model.positions or STYLES[style]["positions"]) == "rotary":
         settings["model.rotary_base"] = 10_000.0
@@ -53,7 +54,7 @@ def block_settings(config: Config, written: Collection[str]) -> Settings:
 def training_settings(config: Config, written: Collection[str]) -> Settings:
     """Return the rest, for a config that already has its `block_settings`."""
     arch = Architecture.of(config, vocab_size=1)
-    settings = _initialisation(arch, written) | _rates(config, arch) | _schedule(config, written)
+    settings = _initialisation(config, arch) | _rates(config, arch) | _schedule(config, written)
     settings |= {"optim.betas": [0.8, 0.95], "optim.eps": 1e-10}
     if "optim.kind" in written and config.optim.kind == "adamw":
         settings["optim.lr_factors.matrix"] = _rounded(0.1 * _BASE_WIDTH / arch.hidden_size)
@@ -71,11 +72,11 @@ def peak_rate(config: Config) -> float:
     return _rounded((0.02 if config.task.kind == "bert" else 0.04) * math.sqrt(tokens / _FULL_RATE_TOKENS))
 
 
-def _initialisation(arch: Architecture, written: Collection[str]) -> Settings:
+def _initialisation(config: Config, arch: Architecture) -> Settings:
     settings: Settings = {"model.init_std": _rounded(0.6 / math.sqrt(arch.hidden_size))}
     if not arch.tied_head:  # a tied head this large would start with huge logits
         settings["model.embedding_init_std"] = 1.0
-        if arch.norm_placement == "pre" and arch.embedding_residual and "model.scaled_init" not in written:
+        if arch.norm_placement == "pre" and arch.embedding_residual and not config.model.scaled_init:
             settings["model.zero_init"] = True
     return settings
 

@@ -2,16 +2,18 @@
 
 import pickle
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
+from raymega import run_experiment
 from raymega.cli.demo import _choose_config
 from raymega.config.architecture import Architecture
 from raymega.config.check import check
 from raymega.config.decode import encode, flatten
 from raymega.config.idle import idle_settings
 from raymega.config.load import dump_config, load_config
-from raymega.config.schema import Config, OptimConfig
+from raymega.config.schema import BertTask, Config, ModelConfig, OptimConfig
 from raymega.config.styles import STYLES
 from raymega.errors import ConfigError
 from tests.ranks import train_on_ranks
@@ -83,15 +85,34 @@ def test_the_rates_follow_the_width_and_the_batch_also_in_a_later_override():
 
 def test_a_value_that_was_replaced_in_python_wins():
     config = fast()
-    changed = replace(config, optim=replace(config.optim, lr=1e-3))
-    assert load_config(changed, ["train.global_batch=2"]).optim.lr == 1e-3
+    changed = replace(config, optim=replace(config.optim, lr=2e-3))
+    assert load_config(changed, ["train.global_batch=2"]).optim.lr == 2e-3
 
 
-def test_a_written_config_has_the_values_and_no_preset(tmp_path):
-    (tmp_path / "job.yaml").write_text(dump_config(fast()))
+def test_a_section_that_was_replaced_in_python_keeps_the_preset_or_is_refused():
+    bert = fast("bert")
+    assert load_config(replace(bert, model=ModelConfig(hidden_size=64))) == fast("bert", model__hidden_size=64)
+    paired = replace(bert, task=replace(bert.task, sentence_task="order"))
+    assert load_config(paired) == fast("bert", task__sentence_task="order")
+    with pytest.raises(ConfigError, match=r"task.\w+ is back at its default"):
+        load_config(replace(bert, task=BertTask(max_ngram=1)))
+
+
+def test_a_script_takes_a_file_and_a_preset(tmp_path, monkeypatch):
+    (tmp_path / "job.yaml").write_text("data: {paths: corpus}")
+    monkeypatch.setattr("sys.argv", ["script.py", str(tmp_path / "job.yaml"), "preset=fast"])
+    with mock.patch("raymega.cli.script.train") as train:
+        run_experiment(Config())
+    assert train.call_args.args[0] == fast("bert")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_written_config_has_the_values_and_no_preset(kind, tmp_path):
+    (tmp_path / "job.yaml").write_text(dump_config(fast(kind)))
     stored = load_config(tmp_path / "job.yaml", ["train.global_batch=1"])
     assert stored.preset is None
-    assert stored.optim == fast().optim
+    assert stored.optim == fast(kind).optim
+    assert getattr(stored.task, "sentence_task", "none") == "none"
     with pytest.raises(ConfigError, match="writes every key"):
         load_config(tmp_path / "job.yaml", ["preset=fast"])
 
@@ -104,6 +125,7 @@ def test_a_written_config_has_the_values_and_no_preset(tmp_path):
         ({"preset": "fast"}, ["model.init_from=gpt2"], "trains from scratch"),
         ({"preset": "fast"}, ["optim.kind=lamb"], "not for optim.kind=lamb"),
         (Config(preset="fast"), [], "cannot be added to a Config"),
+        ({"preset": "fast", "model": ModelConfig()}, [], "cannot be added to a Config"),
         (Config(), ["preset=fast"], "cannot be added to a Config"),
     ],
 )
@@ -113,9 +135,12 @@ def test_what_it_cannot_serve_is_refused(source, overrides, message):
 
 
 def test_the_demo_takes_the_preset_where_it_can(corpus, tmp_path):
-    folder = f"run.dir={tmp_path}"
-    assert _choose_config([folder]).optim.kind == "muon"
-    assert _choose_config([folder, "optim.kind=lamb"]).optim.lr == 2e-3
+    def optimizer(*overrides):
+        return _choose_config([f"run.dir={tmp_path}", *overrides]).optim.kind
+
+    assert optimizer() == optimizer("task.kind=gpt", "model.hidden_size=64") == "muon"
+    assert optimizer("optim.lr=0.03", "preset=fast") == "muon"
+    for override in ("optim.lr=1e-3", "model.norm_placement=post", "task.kind=squad", "preset=null"):
+        assert optimizer(override) == "adamw"
     train_on_ranks(1, tiny_config(corpus, run_dir=tmp_path, train__steps=1))
-    assert _choose_config([folder]).optim.kind == "muon"
-    assert _choose_config(["run.dir=tests/compat/v1/run"]).optim.kind == "adamw"
+    assert optimizer() == "adamw"

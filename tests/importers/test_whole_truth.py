@@ -300,6 +300,13 @@ def test_a_tracker_stays_off_and_its_key_is_named(imported, text, named):
     assert not (config.unsupported or config.run.tensorboard or config.run.wandb)
 
 
+def test_the_embeddings_deviation_is_mapped_with_a_word_on_their_decay(imported):
+    config, text = imported(f"{MEGATRON} --embedding-init-method-std 1.0")
+    assert (config.model.embedding_init_std, config.unsupported) == (1, ())
+    assert "do not decay the embeddings" in text
+    assert "do not decay" not in imported(f"{MEGATRON} --embedding-init-method-std 1.0 --weight-decay 0")[1]
+
+
 def test_muon_takes_megatrons_defaults_and_flags(imported):
     config, text = imported(f"{MEGATRON} --optimizer muon")
     assert (config.optim.kind, config.unsupported) == ("muon", ())

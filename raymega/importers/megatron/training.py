@@ -28,6 +28,10 @@ def map_training(settings: MegatronFlags, ranks: int | None, json: Settings | No
         if name in settings:
             settings.assign(name, {"optim.betas": betas})
     _map_precision(settings)
+    if "--embedding-init-method-std" in settings and settings.conversion.values.get("optim.weight_decay") != 0:
+        settings.conversion.findings.append(
+            "With --embedding-init-method-std, some versions of Megatron do not decay the embeddings. raymega does."
+        )
     if settings.map("--iterations-to-skip", "train.skip_steps", _step_list):
         settings.conversion.findings.append(
             "Megatron's schedule stands still during the steps in --iterations-to-skip. Here it moves on."
