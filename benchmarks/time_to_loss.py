@@ -22,7 +22,7 @@ FIRST_RATES = {"gpt": 0.512, "bert": 0.256, "t5": 0.256, "ul2": 0.256}  # over t
 
 
 def common(args, seed=1):
-    """The sizes, data and validation that all recipes share. Dropout only slows runs as short as these."""
+    """The sizes, data and validation that all recipes share. None has dropout."""
     settings = {
         "task.kind": args.task,
         "model.num_layers": args.layers // 2 if args.task in ("t5", "ul2") else args.layers,
@@ -45,7 +45,7 @@ def common(args, seed=1):
 
 
 def megatron(args, init_std, rate, seed=1):
-    """The task's default block, with the optimizer and the schedule of Megatron's GPT-3 example."""
+    """The task's default block, with AdamW, a warm-up and a cosine decay."""
     return common(args, seed) | {
         "model.init_std": init_std,
         "optim.lr": rate,

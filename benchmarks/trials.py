@@ -3,7 +3,6 @@
 import json
 import math
 import statistics
-from dataclasses import replace
 
 import torch
 
@@ -40,11 +39,9 @@ class Trials:
             trial = json.loads(line)
             if trial["recipe"] == key:
                 return trial["loss"]
-        records = train(settings)
-        loss = records[-1]["valid_loss"] or math.inf
-        seconds = sum(record.get("seconds", 0) for record in records)
+        loss = train(settings)[-1]["valid_loss"] or math.inf
         with self.file.open("a") as file:
-            file.write(json.dumps({"recipe": key, "loss": loss, "seconds": seconds}) + "\n")
+            file.write(json.dumps({"recipe": key, "loss": loss}) + "\n")
         return loss
 
     def sweep_rate(self, settings, first):
@@ -92,6 +89,6 @@ def step_seconds(recipes):
 
 
 def _what_differs(config):
-    defaults = recipe(replace(Config(), task=type(config.task)()), {})
+    defaults = recipe(Config(task=type(config.task)()), {})
     values = {key: value for key, value in recipe(config, {}).items() if value != defaults.get(key)}
     return values | {"task.kind": config.task.kind, "data.paths": list(config.data.paths)}

@@ -40,7 +40,7 @@ def write_corpus(folder, seed=0, num_documents=60):
 
 def tiny_config(corpus, kind="bert", run_dir="unused", **overrides):
     """Keys are written with two underscores for the dot: `layout__tensor=2`."""
-    return load_config(_tiny_data(corpus, kind, run_dir), _dotted(overrides))
+    return load_config(_tiny_data(corpus, kind, run_dir), dotted(overrides))
 
 
 def _tiny_data(corpus, kind, run_dir):
@@ -57,10 +57,10 @@ def _tiny_data(corpus, kind, run_dir):
 def preset_config(corpus, kind, run_dir="unused", **overrides):
     """Like `tiny_config`, but with the preset's optimizer."""
     data = {key: value for key, value in _tiny_data(corpus, kind, run_dir).items() if key != "optim"}
-    return load_config(data | {"preset": "fast"}, _dotted(overrides))
+    return load_config(data | {"preset": "fast"}, dotted(overrides))
 
 
-def _dotted(overrides):
+def dotted(overrides):
     return {key.replace("__", "."): value for key, value in overrides.items()}
 
 

@@ -22,6 +22,7 @@ _SHARED: dict[str, Any] = {
     "run": {"dir": "runs/demo", "checkpoint_every": 200, "eval_every": 200, "log_every": 50},
 }
 _WITHOUT_PRESET = _SHARED | {
+    # With rotary positions BERT starts to use context within a few hundred steps; learned ones take thousands.
     "model": _SHARED["model"] | {"positions": "rotary"},
     "optim": {"lr": 2e-3, "betas": [0.9, 0.98], "warmup_steps": 50},
 }

@@ -63,7 +63,8 @@ def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
     `overrides` are `"optim.lr=1e-4"` strings, whose values are YAML, or a mapping of dotted keys to values.
     """
     if isinstance(source, Config | Mapping):
-        return _decode(as_written(source, parse_overrides(overrides)), {}, "", overrides)
+        given = parse_overrides(overrides)
+        return _decode(as_written(source, given), {}, "", given)
     path = os.fspath(source)
     _refuse_lookalikes(path)
     text = read_text(path, limit=MAX_BYTES, what="config")

@@ -17,7 +17,6 @@ Settings = dict[str, Any]  # by dotted key
 _STYLES = {"gpt": "qwen3", "bert": "modernbert", "t5": "ul2", "ul2": "ul2"}
 _BASE_WIDTH = 128  # the factors of the rates are stated for this width
 _FULL_RATE_TOKENS = 2048  # in a step. A larger batch keeps this one's rate, which is already that of published runs.
-_MOST_WINDOW = 65  # ModernBERT's own
 _COSTLY_ITERATIONS = 64  # with fewer tokens in a step than this many widths, five iterations cost about a tenth of it
 
 
@@ -43,7 +42,7 @@ def block_settings(config: Config, written: Collection[str]) -> Settings:
     settings["model.style"] = style
     if style == "modernbert":
         settings["task.sentence_task"] = "none"
-        settings["model.window"] = min(_MOST_WINDOW, max(3, config.data.seq_len // 8 + 1))
+        settings["model.window"] = min(STYLES[style]["window"], max(3, config.data.seq_len // 8 + 1))
     elif style == "qwen3" and (config.model.positions or STYLES[style]["positions"]) == "rotary":
         settings["model.rotary_base"] = 10_000.0
     elif style == "ul2":

@@ -42,14 +42,13 @@ OPTIMIZERS = {
 
 
 def lr_factor(param: ParamSpec, factors: LrFactors) -> float:
-    by_role = {
-        "matrix": factors.matrix,
-        "embedding": factors.embedding,
-        "relative_bias": factors.embedding,
-        "head_matrix": factors.head,
-        "output": factors.head,
-    }
-    return by_role.get(param.role, factors.vector)
+    if param.role == "matrix":
+        return factors.matrix
+    if param.role in ("embedding", "relative_bias"):
+        return factors.embedding
+    if param.role in ("head_matrix", "output"):
+        return factors.head
+    return factors.vector
 
 
 @dataclass(frozen=True)

@@ -17,14 +17,13 @@ from raymega.config.schema import BertTask, Config, ModelConfig, OptimConfig
 from raymega.config.styles import STYLES
 from raymega.errors import ConfigError
 from tests.ranks import train_on_ranks
-from tests.tiny import kind_of_style, tiny_config
+from tests.tiny import dotted, kind_of_style, tiny_config
 
 KINDS = ["gpt", "bert", "t5", "ul2"]
 
 
 def fast(kind="gpt", **overrides):
-    written = {key.replace("__", "."): value for key, value in overrides.items()}
-    return load_config({"preset": "fast", "task": {"kind": kind}, "data": {"paths": "corpus"}}, written)
+    return load_config({"preset": "fast", "task": {"kind": kind}, "data": {"paths": "corpus"}}, dotted(overrides))
 
 
 @pytest.mark.parametrize("kind", KINDS)
