@@ -154,8 +154,8 @@ def ablate(args, trials):
             "model.embedding_init_std": config.model.init_std,
             "optim.lr_factors.embedding": factors.head,
         }
-        without["zeros"] = {"model.zero_init": False}
     if args.task == "gpt":
+        without["zeros"] = {"model.zero_init": False}
         without["QK-norm"] = {"model.qk_norm": False}
     recipes = {name: preset(args) | change for name, change in without.items()}
     losses = {name: trials.loss(settings) for name, settings in recipes.items()}

@@ -75,7 +75,8 @@ def _initialisation(config: Config, arch: Architecture) -> Settings:
     settings: Settings = {"model.init_std": _rounded(0.6 / math.sqrt(arch.hidden_size))}
     if not arch.tied_head:  # a tied head this large would start with huge logits
         settings["model.embedding_init_std"] = 1.0
-        if arch.norm_placement == "pre" and arch.embedding_residual and not config.model.scaled_init:
+        can_start_at_zero = arch.norm_placement == "pre" and arch.embedding_residual and not config.model.scaled_init
+        if can_start_at_zero and config.task.kind not in ("t5", "ul2"):  # which were measured to learn slower so
             settings["model.zero_init"] = True
     return settings
 
