@@ -8,6 +8,7 @@ from pathlib import Path
 # A container's quota and period, in cgroups 2 and 1.
 _QUOTAS = (["/sys/fs/cgroup/cpu.max"], ["/sys/fs/cgroup/cpu/cpu.cfs_quota_us", "/sys/fs/cgroup/cpu/cpu.cfs_period_us"])
 _MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_UNRECLAIMABLE = {"memory.max": ("anon", "shmem"), "memory.limit_in_bytes": ("total_rss", "total_shmem")}
 
 
 def available_cores() -> int:
@@ -43,6 +44,18 @@ def available_memory() -> int:
     for file in _memory_limit_files():
         with contextlib.suppress(OSError, ValueError):  # no such file, or the limit is "max"
             room.append(int(file.read_text()) - used.rss)
+    return max(0, min(room))
+
+
+def unused_memory() -> int:
+    """Return how many more bytes all processes of this machine, container or Slurm job can take together."""
+    import psutil
+
+    room = [psutil.virtual_memory().available]
+    for file in _memory_limit_files():
+        with contextlib.suppress(OSError, ValueError):  # no such file, or the limit is "max"
+            counts = dict(line.split() for line in (file.parent / "memory.stat").read_text().splitlines())
+            room.append(int(file.read_text()) - sum(int(counts.get(kind, 0)) for kind in _UNRECLAIMABLE[file.name]))
     return max(0, min(room))
 
 

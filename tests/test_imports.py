@@ -18,7 +18,7 @@ ORDER = [
     "config",
     "data parallel importers",
     "prepare model checkpoint",
-    "optim tasks",
+    "optim tasks snapshots",
     "weights",
     "generation",
     "job",

@@ -3,12 +3,12 @@
 import math
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from raymega.checkpoint.index import GroupBox, TensorGroup
+from raymega.checkpoint.index import GroupBox, RankFile, RankIndex, TensorGroup
 from raymega.checkpoint.manifest import Manifest, read_manifest
 from raymega.errors import DamagedCheckpoint
 from raymega.storage.paths import StoragePath
@@ -30,17 +30,22 @@ class StoredBox(NamedTuple):
     crc32: int
 
 
-class StoredTensors:
-    """The tensors of a checkpoint. A file's table of checksums is read when a box in that file is first asked for."""
+ReadBox = Callable[[StoredBox], bytearray]  # which has checked the bytes
 
-    def __init__(self, folder: StoragePath, manifest: Manifest) -> None:
-        self.folder = folder
-        self._manifest = manifest
+
+class BoxIndex:
+    """The tensors in a set of ranks' files. A file's table of checksums is read when a box in it is first asked for."""
+
+    def __init__(self, source: str, files: Sequence[RankFile], groups: Sequence[TensorGroup], read: ReadBox) -> None:
+        self.source = source
+        self._files = files
+        self._groups = groups
+        self._read = read
         self._places: dict[str, list[tuple[int, int]]] = defaultdict(list)  # each group, and the place among its names
-        for number, group in enumerate(manifest.groups):
+        for number, group in enumerate(groups):
             for place, name in enumerate(group.names):
                 self._places[name].append((number, place))
-        self._checksums = dict(enumerate(manifest.checksums))
+        self._checksums: dict[int, list[int]] = {}
         self._overlapping: dict[tuple[int, Region], list[GroupBox]] = {}
 
     @property
@@ -57,32 +62,54 @@ class StoredTensors:
         """Return the tensor's boxes, or those that overlap a region of it."""
         found = []
         for number, place in self._places[name]:
-            group = self._manifest.groups[number]
+            group = self._groups[number]
             for box in group.boxes if region is None else self._within(number, region):
                 size = math.prod(box.shape) * DTYPES[group.dtype].itemsize
-                file = self._manifest.files[box.rank].name
+                file = self._files[box.rank].name
                 checksum = self._checksums_of(box.rank)[box.number + place]
                 found.append(StoredBox(box.offset, box.shape, file, box.start + place * size, size, checksum))
         return found
 
     def _group(self, name: str) -> TensorGroup:
-        return self._manifest.groups[self._places[name][0][0]]
+        return self._groups[self._places[name][0][0]]
 
     def _within(self, group: int, region: Region) -> list[GroupBox]:
         """A reader wants the same region of every tensor in a group, so the answer is kept."""
         if (group, region) not in self._overlapping:
-            boxes = self._manifest.groups[group].boxes
+            boxes = self._groups[group].boxes
             self._overlapping[group, region] = [box for box in boxes if _overlaps(box, region)]
         return self._overlapping[group, region]
 
     def _checksums_of(self, rank: int) -> list[int]:
         if rank not in self._checksums:
-            file = self._manifest.files[rank]
+            file = self._files[rank]
             size = file.num_slices * CHECKSUM.itemsize
-            with (self.folder / file.name).reader() as reader:
-                table = read_box(self.folder, reader, StoredBox([], [], file.name, file.size - size, size, file.crc32))
+            table = self._read(StoredBox([], [], file.name, file.size - size, size, file.crc32))
             self._checksums[rank] = np.frombuffer(table, CHECKSUM).tolist()
         return self._checksums[rank]
+
+
+class StoredTensors(BoxIndex):
+    """The tensors of a checkpoint."""
+
+    def __init__(self, folder: StoragePath, manifest: Manifest) -> None:
+        super().__init__(str(folder), manifest.files, manifest.groups, self._open_and_read)
+        self.folder = folder
+        self._checksums = dict(enumerate(manifest.checksums))
+
+    def _open_and_read(self, box: StoredBox) -> bytearray:
+        with (self.folder / box.file).reader() as file:
+            return read_box(self.folder, file, box)
+
+
+def slice_extents(index: RankIndex) -> Iterator[tuple[int, int, str]]:
+    """Yield the first byte, one past the last, and the type of each slice in a rank's file."""
+    stops = [*(group.box.number for group in index.groups), index.file.num_slices][1:]
+    for group, stop in zip(index.groups, stops, strict=True):
+        size = math.prod(group.box.shape) * DTYPES[group.dtype].itemsize
+        for place in range(stop - group.box.number):
+            start = group.box.start + place * size
+            yield start, start + size, group.dtype
 
 
 def _overlaps(box: GroupBox, region: Region) -> bool:

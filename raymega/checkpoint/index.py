@@ -61,6 +61,10 @@ class RankIndex:
     file: RankFile
     groups: list[RankGroup]
 
+    def of_file(self, name: str, crc32: int) -> "RankIndex":
+        """Return the index of another file with the same layout."""
+        return RankIndex(self.file._replace(name=name, crc32=crc32), self.groups)
+
 
 def pack_names(names: Sequence[str]) -> bytes:
     return zlib.compress(json.dumps(names).encode())

@@ -11,7 +11,7 @@ from typing import IO, Any
 import numpy as np
 import torch
 
-from raymega.checkpoint.boxes import CHECKSUM, StoredBox, StoredTensors, read_box
+from raymega.checkpoint.boxes import CHECKSUM, BoxIndex, ReadBox, StoredBox, StoredTensors, read_box
 from raymega.checkpoint.index import GroupBox, RankFile, RankGroup, RankIndex, pack_names
 from raymega.checkpoint.manifest import Manifest
 from raymega.errors import CheckpointError
@@ -24,26 +24,40 @@ _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _WRITE_BYTES = 2**24
 
 
-def write_slices(
-    file: StoragePath, rank: int, slices: Mapping[str, TensorSlice], heartbeat: Callable[[], None]
-) -> RankIndex:
-    """The safetensors library cannot stream, so the header is written here."""
+def owned_slices(state: Mapping[str, TensorSlice]) -> dict[str, TensorSlice]:
+    """Return what belongs in this rank's file."""
+    return {name: each for name, each in state.items() if each.owned and each.data.numel()}
+
+
+def lay_out(rank: int, slices: Mapping[str, TensorSlice]) -> tuple[bytes, list[str], RankIndex]:
+    """Return a file's header, the order of its slices, and its index, which has no name or checksum yet.
+
+    The safetensors library cannot stream, so the header is made here.
+    """
     grouped = _group(slices)
     header = _header({name: slices[name] for names in grouped for name in names})
     groups = []
-    checksums: list[int] = []
+    order: list[str] = []
     position = len(header)
+    for names in grouped:
+        first = slices[names[0]]
+        box = GroupBox(rank, list(first.offset), list(first.data.shape), position, len(order))
+        groups.append(RankGroup(pack_names(names), first.shape, _NAMES[first.data.dtype], box))
+        order += names
+        position += len(names) * first.data.nbytes
+    return header, order, RankIndex(RankFile("", position + len(order) * CHECKSUM.itemsize, len(order), 0), groups)
+
+
+def write_slices(
+    file: StoragePath, rank: int, slices: Mapping[str, TensorSlice], heartbeat: Callable[[], None]
+) -> RankIndex:
+    header, order, index = lay_out(rank, slices)
     with file.writer() as out:
         out.write(header)
-        for names in grouped:
-            first = slices[names[0]]
-            box = GroupBox(rank, list(first.offset), list(first.data.shape), position, len(checksums))
-            groups.append(RankGroup(pack_names(names), first.shape, _NAMES[first.data.dtype], box))
-            checksums += [_write(out, name, slices[name].data, heartbeat) for name in names]
-            position += len(names) * first.data.nbytes
+        checksums = [_write(out, name, slices[name].data, heartbeat) for name in order]
         table = np.array(checksums, CHECKSUM).tobytes()
         out.write(table)
-    return RankIndex(RankFile(file.name, position + len(table), len(checksums), zlib.crc32(table)), groups)
+    return index.of_file(file.name, zlib.crc32(table))
 
 
 def _group(slices: Mapping[str, TensorSlice]) -> list[list[str]]:
@@ -87,22 +101,32 @@ def _write(out: IO[bytes], name: str, tensor: torch.Tensor, heartbeat: Callable[
 def read_slices(
     folder: StoragePath, manifest: Manifest, slices: Mapping[str, TensorSlice], heartbeat: Callable[[], None]
 ) -> None:
-    """Fill each slice in place, reading only the stored boxes that overlap it."""
-    stored = StoredTensors(folder, manifest)
+    """Fill the slices from a checkpoint."""
     with contextlib.ExitStack() as stack:
         files: dict[str, IO[bytes]] = {}
-        for name, tensor_slice in slices.items():
-            if name not in stored.names or stored.shape(name) != tensor_slice.shape:
-                found = f"with shape {list(stored.shape(name))}" if name in stored.names else "nowhere"
-                needed = list(tensor_slice.shape)
-                raise CheckpointError(f"the model needs {name} with shape {needed}; {folder} has it {found}")
-            for box in stored.boxes(name, tuple((side.start, side.stop) for side in tensor_slice.box)):
-                if box.file not in files:
-                    files[box.file] = stack.enter_context((folder / box.file).reader())
-                data = torch.frombuffer(read_box(folder, files[box.file], box), dtype=_DTYPES[stored.dtype(name)])
-                target, source = _overlap(tensor_slice, box)
-                tensor_slice.data[target].copy_(data.view(box.shape)[source])
-                heartbeat()
+
+        def read(box: StoredBox) -> bytearray:
+            if box.file not in files:
+                files[box.file] = stack.enter_context((folder / box.file).reader())
+            return read_box(folder, files[box.file], box)
+
+        fill_slices(StoredTensors(folder, manifest), read, slices, heartbeat)
+
+
+def fill_slices(
+    stored: BoxIndex, read: ReadBox, slices: Mapping[str, TensorSlice], heartbeat: Callable[[], None]
+) -> None:
+    """Fill each slice in place, reading only the stored boxes that overlap it."""
+    for name, tensor_slice in slices.items():
+        if name not in stored.names or stored.shape(name) != tensor_slice.shape:
+            found = f"with shape {list(stored.shape(name))}" if name in stored.names else "nowhere"
+            needed = list(tensor_slice.shape)
+            raise CheckpointError(f"the model needs {name} with shape {needed}; {stored.source} has it {found}")
+        for box in stored.boxes(name, tuple((side.start, side.stop) for side in tensor_slice.box)):
+            data = torch.frombuffer(read(box), dtype=_DTYPES[stored.dtype(name)])
+            target, source = _overlap(tensor_slice, box)
+            tensor_slice.data[target].copy_(data.view(box.shape)[source])
+            heartbeat()
 
 
 def _overlap(tensor_slice: TensorSlice, box: StoredBox) -> tuple[tuple[slice, ...], tuple[slice, ...]]:

@@ -424,6 +424,11 @@ class ClusterConfig:
     silence_seconds: float = setting(10.0, "A worker that is unreachable for this long is lost.", at_least=2)
     hang_seconds: float = setting(600.0, "Ranks that make no progress for this long are restarted.", at_least=2)
     max_restarts: int = setting(5, "Crashes or hangs that are retried while the run gets no further.", at_least=0)
+    snapshot_share: float = setting(
+        0.025, "Share of the time spent on snapshots in memory, to recover from; 0 takes none.", at_least=0, at_most=1
+    )
+    hold_seconds: float = setting(600.0, "How long a run that is below its minimum keeps its workers.", at_least=0)
+    balance: bool = setting(True, "Give a slower replica less of each batch.")
     preemption_notices: Literal["none", "aws", "gcp"] = setting(
         "none", "Watch this cloud's metadata server, to save and leave a spot node before it is taken back."
     )
@@ -485,6 +490,10 @@ class RunConfig:
     wandb: bool = setting(False, "Mirror the run to Weights & Biases.")
     dllogger: str | None = setting(None, "Also log to this file in dllogger's format; relative to the run folder.")
     generate: GenerateConfig = field(default_factory=GenerateConfig)
+
+    @property
+    def saves_periodically(self) -> bool:
+        return self.checkpoint_every > 0 or self.checkpoint_minutes is not None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,12 +47,28 @@ class BatchSplitter:
     replica: int
     num_replicas: int
     micro_batch: int
+    shares: tuple[int, ...] | None = None  # of the replicas, in proportion; None for equal ones
+    equal_counts: bool = True  # every replica gets equally many micro-batches, so some may be empty
 
     def cut(self, batch: range) -> list[range]:
-        """Return this replica's micro-batches. Every replica gets equally many, so some may be empty."""
-        largest_share = ceil_div(len(batch), self.num_replicas)
-        share = split_evenly(batch, self.num_replicas)[self.replica]
-        return split_evenly(share, ceil_div(largest_share, self.micro_batch))
+        """Return this replica's micro-batches."""
+        parts = self._parts(batch)
+        own = parts[self.replica]
+        largest = max(map(len, parts)) if self.equal_counts else max(1, len(own))
+        return split_evenly(own, ceil_div(largest, self.micro_batch))
+
+    def samples_run(self, batch: range) -> list[int]:
+        """Return how many samples each replica runs, with the fillers of its empty micro-batches."""
+        sizes = [len(part) for part in self._parts(batch)]
+        fewest = ceil_div(max(sizes), self.micro_batch) if self.equal_counts else 1
+        return [max(size, fewest) for size in sizes]
+
+    def _parts(self, batch: range) -> list[range]:
+        if self.shares is None:
+            return split_evenly(batch, self.num_replicas)
+        total = sum(self.shares)
+        edges = [ceil_div(len(batch) * before, total) for before in accumulate(self.shares, initial=0)]
+        return [batch[start:stop] for start, stop in pairwise(edges)]
 
     def load(self, dataset: Dataset, batch: range, which: slice = slice(None)) -> list[MicroBatch]:
         parts = self.cut(batch)[which]

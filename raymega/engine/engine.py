@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import TYPE_CHECKING
 
 import torch
@@ -100,6 +101,8 @@ class Engine:
 
         self.splitter = BatchSplitter(mesh.dp_group.rank, mesh.dp_group.size, self._agree_on_micro_batch())
         self.stopwatch = Stopwatch(mesh.device)
+        if mesh.shard_size > 1:
+            self.stopwatch.time_gathering([*self.stages.values(), *chain.from_iterable(blocks.values())])
         modules = (module for stage in self.stages.values() for module in stage.modules())
         self._vocabularies = [module for module in modules if isinstance(module, VocabParallelEmbedding)]
         self._dropout = DropoutPlan(derive(self.seed, "dropout"), job.arch.hidden_size, job.arch.num_heads)
@@ -140,13 +143,14 @@ class Engine:
         self,
         batches: Sequence[MicroBatch],
         scale: float = 1.0,
-        shared: Sequence[float] = (),
+        shared: Callable[[], Sequence[float]] = tuple,
         heartbeat: Callable[[], None] = lambda: None,
     ) -> StepTotals:
         """Leave `scale` times the gradient of the global batch's loss in the shards.
 
         Collective over the world. The totals are read in the step's only wait for the device, and `shared` lets the
-        caller add up its own numbers in the same message. `heartbeat` is called after each forward pass.
+        caller add up its own numbers, as they are by then, in the same message. `heartbeat` is called after each
+        forward pass.
         """
         self.sharded.prepare()
         terms = self._count_targets(batches, scale)
@@ -170,7 +174,7 @@ class Engine:
                     objective.backward()
             self.sharded.finalize_gradients()
         with self.stopwatch("totals"):
-            return self._all_reduce_totals(batches, terms, uses, scale, shared)
+            return self._all_reduce_totals(batches, terms, uses, scale, shared())
 
     def update(self, lr: float, number: int, grad_norm: float, scale: float = 1.0) -> None:
         """Unscale and clip the gradients, and apply update `number`."""

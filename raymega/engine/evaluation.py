@@ -4,7 +4,7 @@ import math
 import time
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +16,7 @@ from raymega.data.batch import MicroBatch
 from raymega.data.held_out import EvaluationSet
 from raymega.data.sample import Scorable
 from raymega.engine.engine import Engine, total_loss
-from raymega.engine.feed import Load, prefetch
+from raymega.engine.feed import prefetch
 from raymega.errors import ConfigError
 from raymega.job.messages import AMOUNTS, File, Heartbeat, Link, Metrics, finite, loss_name, metric_of
 from raymega.model.head import Scores
@@ -87,7 +87,7 @@ class Tally:
         return self._token_bytes.count(batch.fields["labels"].astype(int), inputs)
 
 
-def evaluate(engine: Engine, load: Load, step: int, link: Link) -> None:
+def evaluate(engine: Engine, load: Callable[[range], list[MicroBatch]], step: int, link: Link) -> None:
     """Send the evaluation's line, and any files. Collective over the world."""
     began = time.perf_counter()
     scored, world = engine.job.evaluation_set, engine.mesh.world

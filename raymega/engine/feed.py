@@ -17,6 +17,7 @@ T = TypeVar("T")
 class StepData:
     step: int
     samples: range  # of the whole global batch
+    splitter: BatchSplitter
     batches: list[MicroBatch]  # this replica's
     streamed: bool = False  # built by Ray Data, not by the rank's own builder
 
@@ -32,9 +33,9 @@ class BatchRequest:
 
 
 Build = Callable[[BatchRequest], list[MicroBatch]]
-Load = Callable[[range], list[MicroBatch]]  # from a global batch's samples to this replica's micro-batches
-# Given a way to load, the rank's splitter and the steps to come, yields their data in order.
-Feed = Callable[[Load, BatchSplitter, Iterable[tuple[int, range]]], Iterator[StepData]]
+Load = Callable[[BatchSplitter, range], list[MicroBatch]]  # from a global batch's samples to this replica's part
+# Given a way to load, the rank's current splitter and the steps to come, yields their data in order.
+Feed = Callable[[Load, Callable[[], BatchSplitter], Iterable[tuple[int, range]]], Iterator[StepData]]
 
 
 def build_batches(job: Job, request: BatchRequest) -> list[MicroBatch]:
@@ -43,9 +44,12 @@ def build_batches(job: Job, request: BatchRequest) -> list[MicroBatch]:
     return request.splitter.load(dataset, request.samples, slice(*request.micro_batches))
 
 
-def local_feed(load: Load, splitter: BatchSplitter, steps: Iterable[tuple[int, range]]) -> Iterator[StepData]:
+def local_feed(
+    load: Load, current_splitter: Callable[[], BatchSplitter], steps: Iterable[tuple[int, range]]
+) -> Iterator[StepData]:
     for step, samples in steps:
-        yield StepData(step, samples, load(samples))
+        splitter = current_splitter()
+        yield StepData(step, samples, splitter, load(splitter, samples))
 
 
 def prefetch(items: Iterable[T], depth: int = 2) -> Generator[T, None, None]:

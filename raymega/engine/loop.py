@@ -1,60 +1,47 @@
 """The training loop of one rank."""
 
 import contextlib
+import math
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
-
-import torch.distributed as dist
 
 from raymega.checkpoint.manifest import read_manifest
 from raymega.checkpoint.store import Store
 from raymega.checkpoint.tensors import read_slices
-from raymega.data.batch import MicroBatch
+from raymega.data.batch import BatchSplitter, MicroBatch
 from raymega.display import plural
 from raymega.engine.engine import Engine, StepTotals
 from raymega.engine.evaluation import evaluate
-from raymega.engine.feed import BatchRequest, Build, Feed, Load, StepData, local_feed, prefetch
+from raymega.engine.feed import BatchRequest, Build, Feed, StepData, local_feed, prefetch
 from raymega.engine.generation import generate
 from raymega.engine.guard import Guard, Verdict
+from raymega.engine.pace import Pace
 from raymega.engine.process import peak_memory_bytes, peak_tflops
 from raymega.engine.profiler import Profiler
 from raymega.engine.saver import Saver
-from raymega.engine.stragglers import StragglerDetector
+from raymega.engine.signals import Signals
+from raymega.engine.snapshotter import Snapshotter, load_snapshot
 from raymega.engine.verification import verify_kernels
 from raymega.errors import DamagedCheckpoint
 from raymega.job.job import Job
 from raymega.job.messages import Busy, Ended, Event, Heartbeat, Link, Loaded, Message, Metrics, Start, finite, loss_name
 from raymega.optim.scaling import LossScale
 from raymega.parallel.mesh import Mesh
+from raymega.snapshots.link import HolderLink
 from raymega.storage.paths import storage_path
 
 _SAMPLES_PER_REQUEST = 1024  # so that building a huge batch shows progress
 
 
-@dataclass(frozen=True)
-class _Signals:
-    """What single ranks know and all must act on together. It is summed in the step's last reduction."""
-
-    pause: bool  # the launcher asked for it
-    save_due: bool  # by run.checkpoint_minutes
-    out_of_time: bool  # by run.stop_after_minutes
-    busy_seconds: list[float]  # each rank's time for data and forward, in the step before
-
-    def to_values(self) -> list[float]:
-        return [self.pause, self.save_due, self.out_of_time, *self.busy_seconds]
-
-    @classmethod
-    def from_sums(cls, sums: list[float]) -> "_Signals":
-        pause, save_due, out_of_time, *busy_seconds = sums
-        return cls(pause > 0, save_due > 0, out_of_time > 0, busy_seconds)
-
-
 class Loop:
     """Every method that steps, evaluates or loads is collective over the world."""
 
-    def __init__(self, job: Job, start: Start, mesh: Mesh, link: Link, build: Build) -> None:
+    def __init__(
+        self, job: Job, start: Start, mesh: Mesh, link: Link, build: Build, holder: HolderLink | None = None
+    ) -> None:
         self._last_step = min(job.last_step, start.stop_step or job.last_step)  # a replay's job may have another
         job = job.during(start.replay)
         if start.micro_batch is not None:
@@ -65,18 +52,20 @@ class Loop:
         self.world = mesh.world
         self.link = link
         self.build = build
+        self.holder = holder
         config = job.config
         self.verified = verify_kernels(job, mesh, self._heartbeat)
         self.engine = Engine(job, mesh, self.verified.kernels)
         self.guard = Guard(config, start.rollbacks)
         run_dir = storage_path(config.run.dir) if start.claim is None else start.claim.folder
         self.saver = Saver(Store(run_dir), start.token, mesh.world, link)
-        self.stragglers = StragglerDetector(mesh.world.size, mesh.stage_group.size)
+        self.snapshots = Snapshotter(holder, self.engine.state(), mesh, link)
+        self.pace = Pace(self.engine, self._send_once)
         scale = start.progress.loss_scale or LossScale.initial(config.optim.loss_scale)
         self.progress = replace(start.progress, loss_scale=scale if config.train.precision == "fp16" else None)
-        self._saved_at = time.monotonic()
-        self._deadline = time.monotonic() + start.seconds_left
-        self._busy_seconds = 0.0
+        self._started_at = time.monotonic()
+        self._saved_at = self._started_at - start.unsaved_seconds
+        self._deadline = self._started_at + start.seconds_left
         self.work_seconds: float | None = None  # of the last step, apart from its wait for data
         self._phases: dict[str, float] = {}
         self.profiler = Profiler(config.run.profile, config.run.nsight, mesh, self.engine.stopwatch, link)
@@ -86,13 +75,14 @@ class Loop:
         if damage := self._load():
             return Ended("damaged", self.progress.step, damage)
         self._send_once(self._describe_load())
+        self.snapshots.loaded(self.progress, saving=self.start.save_first)
         if self.start.save_first:
             self._save(last=False)
         if self.start.replay is not None:
             feed = local_feed  # any other reads the job's own blend and batch size
         steps = self.job.batches(self.progress.step, self.progress.samples)
         try:
-            with contextlib.closing(prefetch(feed(self._loader("train"), self.engine.splitter, steps))) as data:
+            with contextlib.closing(prefetch(feed(self._load_batches, lambda: self.pace.splitter, steps))) as data:
                 return self._train(data)
         finally:
             self.saver.wait()
@@ -113,39 +103,59 @@ class Loop:
             ended = None
             if step == self._last_step or signals.out_of_time:
                 ended = Ended("done", step)
-            elif signals.pause:
+            elif signals.pause or signals.hand_over:
                 ended = Ended("paused", step)
             elif replay is not None and step == replay.until:
                 ended = Ended("replayed", step)
-            if ended is not None or signals.save_due or _is_due(step, run.checkpoint_every):
-                with self.engine.stopwatch("saving"):
-                    self._save(last=ended is not None)
+            with self.engine.stopwatch("saving"):
+                self._keep_state(signals, ended)
             self.profiler.after(step, self._phases, ending=ended is not None)
             if ended is not None:
                 return ended
         return Ended("done", self.progress.step)
 
-    def _step(self, data: Iterator[StepData]) -> tuple[Verdict, _Signals]:
+    def _keep_state(self, signals: Signals, ended: Ended | None) -> None:
+        """Take a snapshot and save a checkpoint, where those are due."""
+        step, replay = self.progress.step, self.start.replay
+        if signals.snapshots_failed:
+            self.snapshots.stop(self.snapshots.failure)
+        saving = signals.save_due or _is_due(step, self.job.config.run.checkpoint_every)
+        if ended is None:
+            if not signals.snapshot_blocked:
+                self.snapshots.take(self.progress, saving)
+            if saving:
+                self._save(last=False)
+            return
+        # Only a checkpoint tells the next ranks that a replay is over.
+        only_grows = ended.reason == "paused" and not signals.pause and not (replay and step == replay.until)
+        self.saver.wait()
+        if saving or not only_grows or not self.snapshots.hand_over(self.progress):
+            self._save(last=True)
+
+    def _step(self, data: Iterator[StepData]) -> tuple[Verdict, Signals]:
         """Train on one global batch. Return the guard's verdict, and the signals of all ranks."""
         began = time.perf_counter()
         before = self.progress
         with self.engine.stopwatch("data"):
             step_data = next(data)
+            splitter = self.pace.splitter
+            if step_data.splitter != splitter:  # it was built before the shares changed
+                batches = self._load_batches(splitter, step_data.samples)
+                step_data = StepData(step_data.step, step_data.samples, splitter, batches)
         data_seconds = time.perf_counter() - began
         assert (step_data.step, step_data.samples.start) == (before.step + 1, before.samples), "the feed lost its place"
 
         loss_scale = before.loss_scale.value if before.loss_scale else 1.0
-        own_signals = self._own_signals().to_values()
-        measured = self.engine.forward_backward(step_data.batches, loss_scale, own_signals, self._heartbeat)
-        signals = _Signals.from_sums(measured.shared)
+        measured = self.engine.forward_backward(step_data.batches, loss_scale, self._own_signals, self._heartbeat)
+        signals = Signals.from_sums(measured.shared)
         verdict = self.guard.judge(before, len(step_data.samples), measured.loss, measured.grad_norm)
         self.progress = verdict.progress
         lr = self.job.learning_rate(before)
+        self.snapshots.before_update()
         if verdict.apply:
             self.engine.update(lr, self.progress.updates, measured.grad_norm, loss_scale)
 
         self._phases = self.engine.stopwatch.take()
-        self._busy_seconds = data_seconds + self._phases["forward"]
         record = self._record(measured, lr, time.perf_counter() - began)
         self.work_seconds = record["seconds"] - data_seconds
         record |= {"data_seconds": data_seconds, "streamed": int(step_data.streamed), "skipped": int(not verdict.apply)}
@@ -153,20 +163,30 @@ class Loop:
             record["loss_scale"] = loss_scale
         self._send_once(Metrics(record))
         self._report_verdict(verdict, step_data)
-        self._report_stragglers(step_data.step, signals.busy_seconds)
+        self.pace.observe(step_data, signals.timings, data_seconds, self._phases)
         self._heartbeat()
         return verdict, signals
 
-    def _own_signals(self) -> _Signals:
-        minutes = self.job.config.run.checkpoint_minutes
-        busy_seconds = [0.0] * self.world.size
-        busy_seconds[self.world.rank] = self._busy_seconds
-        return _Signals(
-            pause=self.link.pause_requested(),
-            save_due=minutes is not None and time.monotonic() - self._saved_at > 60 * minutes,
+    def _own_signals(self) -> list[float]:
+        pause = self.link.pause_requested()
+        signals = Signals(
+            pause=pause == "save",
+            hand_over=pause == "hand over",
+            save_due=self._is_time_to_save(),
             out_of_time=time.monotonic() > self._deadline,
-            busy_seconds=busy_seconds,
+            # If a fault cuts a save short, the run must come back to that step to make it.
+            snapshot_blocked=self.snapshots.blocked or self.saver.is_writing,
+            snapshots_failed=self.snapshots.failure is not None,
+            timings=self.pace.own_timings(),
         )
+        return signals.to_values()
+
+    def _is_time_to_save(self) -> bool:
+        now = time.monotonic()
+        seconds = 60 * (self.job.config.run.checkpoint_minutes or math.inf)
+        if self.start.failure_rate is not None and not self.saver.is_writing:
+            seconds = min(seconds, self.start.failure_rate.save_seconds(now - self._started_at, self.saver.cost))
+        return now - self._saved_at > seconds
 
     def _record(self, measured: StepTotals, lr: float, seconds: float) -> dict[str, Any]:
         tflops = measured.flops / seconds / self.world.size / 1e12
@@ -195,35 +215,24 @@ class Loop:
             details = {"step": step_data.step, "samples": samples, "level": "warning"}
             self._send_once(Event("guard" if verdict.apply else "skip", verdict.note, details))
 
-    def _report_stragglers(self, step: int, busy_seconds: list[float]) -> None:
-        for rank in self.stragglers.observe(busy_seconds):
-            message = (
-                f"Rank {rank} is slow: data and forward take it {busy_seconds[rank]:.2f} s a step, "
-                f"against {min(busy_seconds):.2f} s on the fastest rank."
-            )
-            self._send_once(Event("slow", message, {"step": step, "rank": rank, "level": "warning"}))
-
-    def _loader(self, split: Literal["train", "valid"]) -> Load:
-        start, splitter = self.start, self.engine.splitter
+    def _load_batches(
+        self, splitter: BatchSplitter, samples: range, split: Literal["train", "valid"] = "train"
+    ) -> list[MicroBatch]:
+        start = self.start
         per_request = max(1, _SAMPLES_PER_REQUEST // splitter.micro_batch)
-
-        def load(samples: range) -> list[MicroBatch]:
-            batches: list[MicroBatch] = []
-            for first in range(0, len(splitter.cut(samples)), per_request):
-                if first:
-                    self._heartbeat()
-                micro_batches = (first, first + per_request)
-                batches += self.build(
-                    BatchRequest(split, start.progress, splitter, samples, start.replay, micro_batches)
-                )
-            return batches
-
-        return load
+        batches: list[MicroBatch] = []
+        for first in range(0, len(splitter.cut(samples)), per_request):
+            if first:
+                self._heartbeat()
+            micro_batches = (first, first + per_request)
+            batches += self.build(BatchRequest(split, start.progress, splitter, samples, start.replay, micro_batches))
+        return batches
 
     def _evaluate(self) -> None:
         if self.job.data.valid is not None:
             self._send_once(Busy("Evaluating."))
-            evaluate(self.engine, self._loader("valid"), self.progress.step, self.link)
+            load = partial(self._load_batches, self.engine.splitter, split="valid")
+            evaluate(self.engine, load, self.progress.step, self.link)
         if self.job.generation is not None:
             self._send_once(Busy("Generating."))
             generate(self.engine, self.job.generation, self.progress.step, self.link)
@@ -234,19 +243,19 @@ class Loop:
         self._saved_at = time.monotonic()
 
     def _load(self) -> str | None:
-        """Initialise or load the state. Return what is wrong with the checkpoint, if any rank finds it damaged."""
-        damage: list[str | None] = [None] * self.world.size
+        """Initialise or load the state. Return what is wrong with its source, if any rank finds that damaged."""
+        damage = None
         try:
-            if self.start.checkpoint is None:
-                self.engine.initialise(self._heartbeat)
-            else:
+            if self.holder is not None and self.holder.plan.origin is not None:
+                load_snapshot(self.holder, self.world, self.engine.state(), self._heartbeat)
+            elif self.start.checkpoint is not None:
                 folder = storage_path(self.start.checkpoint)
                 read_slices(folder, read_manifest(folder), self.engine.state(), self._heartbeat)
+            else:
+                self.engine.initialise(self._heartbeat)
         except DamagedCheckpoint as error:
-            damage[self.world.rank] = str(error)
-        if self.world.size > 1:
-            dist.all_gather_object(damage, damage[self.world.rank])
-        return next(filter(None, damage), None)
+            damage = str(error)
+        return next(filter(None, self.world.all_gather_object(damage)), None)
 
     def _describe_load(self) -> Loaded:
         mesh, kernels = self.engine.mesh, self.engine.kernels

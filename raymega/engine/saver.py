@@ -11,9 +11,10 @@ from torch import Tensor
 
 from raymega.checkpoint.index import RankIndex
 from raymega.checkpoint.store import Store
-from raymega.checkpoint.tensors import write_slices
+from raymega.checkpoint.tensors import owned_slices, write_slices
 from raymega.errors import LostFolder
 from raymega.integers import round_up
+from raymega.job.failure_rate import SaveCost
 from raymega.job.messages import Heartbeat, Link, ShardWritten
 from raymega.job.progress import Progress
 from raymega.parallel.mesh import Group
@@ -31,6 +32,7 @@ class Saver:
         self.token = token
         self.world = world
         self.link = link
+        self.cost: SaveCost | None = None  # of the last save
         self._writer = ThreadPoolExecutor(1, "raymega-save")
         self._pending: Future[None] | None = None
         self._staging: dict[str, Tensor] = {}
@@ -38,22 +40,22 @@ class Saver:
     def save(self, state: Mapping[str, TensorSlice], progress: Progress, background: bool) -> None:
         began = time.perf_counter()
         self.wait()
-        slices = {
-            name: tensor_slice
-            for name, tensor_slice in state.items()
-            if tensor_slice.owned and tensor_slice.data.numel()
-        }
+        slices = owned_slices(state)
         if background:
-            slices = self._snapshot(slices)
+            slices = self._stage(slices)
             self._pending = self._writer.submit(self._write, slices, progress, began, time.perf_counter() - began)
         else:
             self._write(slices, progress, began, None)
+
+    @property
+    def is_writing(self) -> bool:
+        return self._pending is not None and not self._pending.done()
 
     def wait(self) -> None:
         if self._pending is not None:
             self._pending.result()
 
-    def _snapshot(self, slices: Mapping[str, TensorSlice]) -> dict[str, TensorSlice]:
+    def _stage(self, slices: Mapping[str, TensorSlice]) -> dict[str, TensorSlice]:
         """Copy the slices to host buffers. Those are kept: faulting in fresh memory takes longer than the copy."""
         if not self._staging:
             self._staging = staging_buffers({name: tensor_slice.data for name, tensor_slice in slices.items()})
@@ -83,12 +85,13 @@ class Saver:
             error = str(failure)
             diverged = isinstance(failure, FloatingPointError)
         seconds = time.perf_counter() - began
+        self.cost = SaveCost(seconds if stall_seconds is None else stall_seconds, seconds)
         written = ShardWritten(
             progress=progress,
             rank=self.world.rank,
             num_ranks=self.world.size,
             index=index,
-            stall_seconds=seconds if stall_seconds is None else stall_seconds,
+            stall_seconds=self.cost.stall_seconds,
             seconds=seconds,
             error=error,
             diverged=diverged,

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -35,6 +35,24 @@ class Stopwatch:
             yield
         finally:
             self.phase = outer
+
+    def time_gathering(self, modules: Iterable[torch.nn.Module]) -> None:
+        """Add a phase "gathering": the part of forward in which FSDP fetches these modules' weights.
+
+        A replica waits there for the slowest, which would hide its own speed.
+        """
+        started: list[Any] = []
+
+        def before(*_: object) -> None:
+            started[:] = [self._mark()]
+
+        def after(*_: object) -> None:
+            if self.phase == "forward" and torch.is_grad_enabled():  # not an evaluation, nor a block run again
+                self._spans.append(("gathering", started[0], self._mark()))
+
+        for module in modules:
+            module.register_forward_pre_hook(torch.compiler.disable(before), prepend=True)
+            module.register_forward_pre_hook(torch.compiler.disable(after))
 
     def take(self) -> dict[str, float]:
         """Return the seconds in each phase since the last call. A span that a GPU has not finished comes next time."""

@@ -9,6 +9,7 @@ from typing import Any, Literal, Protocol
 
 from raymega.checkpoint.index import RankIndex
 from raymega.generation.request import Continuation
+from raymega.job.failure_rate import FailureRate
 from raymega.job.job import Replay
 from raymega.job.progress import Progress
 from raymega.ownership.claim import Claim
@@ -22,14 +23,16 @@ class Start:
 
     token: str  # names this start's files
     progress: Progress
-    checkpoint: str | None = None  # None starts from fresh weights
-    save_first: bool = False  # a branch copies its origin, so that it no longer depends on it
+    checkpoint: str | None = None  # None starts from a snapshot, if the launcher gives one, or from fresh weights
+    save_first: bool = False  # a branch copies its origin, and a save that a fault cut short is made again
     rollbacks: tuple[tuple[int, int], ...] = ()  # first and last step of each stretch whose updates are left out
     micro_batch: int | None = None  # in place of `auto`, after a larger one ran out of memory
     seconds_left: float = math.inf  # until run.stop_after_minutes
     stop_step: int | None = None  # the multiple of run.stop_every at which this command ends
     claim: Claim | None = None  # the driver's, under which the ranks write
     replay: Replay | None = None
+    unsaved_seconds: float = 0.0  # since the last save, for ranks that start from a snapshot
+    failure_rate: FailureRate | None = None
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,31 @@ class ShardWritten:
 
 
 @dataclass(frozen=True)
+class SnapshotLayout:
+    """How each of this rank's copies is laid out."""
+
+    rank: int
+    index: RankIndex
+
+
+@dataclass(frozen=True)
+class SnapshotTaken:
+    """Sent by rank 0, after every line of the record up to that step. The snapshot may not be whole yet."""
+
+    number: int
+    num_ranks: int
+    progress: Progress
+    saving: bool  # a checkpoint of the same step is due
+
+
+@dataclass(frozen=True)
+class SnapshotsOff:
+    """These ranks take none, for lack of memory."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
 class File:
     """A file for the driver to write in the run folder."""
 
@@ -121,6 +149,8 @@ class Ended:
 
 
 Message = Loaded | Metrics | Event | Generated | ShardWritten | File | Output | Busy | Heartbeat
+SnapshotMessage = SnapshotLayout | SnapshotTaken | SnapshotsOff  # only under Ray, whose driver keeps track of them
+Pause = Literal["save", "hand over"]  # the second leaves the state in a snapshot, if it can
 
 
 def finite(value: float) -> float | None:
@@ -140,8 +170,8 @@ def metric_of(metric: str, corpus: str) -> str:
 class Link(Protocol):
     """A rank's connection to the driver. Messages of one rank arrive in order."""
 
-    def send(self, message: Message) -> None:
+    def send(self, message: Message | SnapshotMessage) -> None:
         """Send from any thread, without waiting for the driver."""
 
-    def pause_requested(self) -> bool:
-        """Whether to save and end. Ranks may learn of it at different steps."""
+    def pause_requested(self) -> Pause | None:
+        """How to end, if the launcher wants that. Ranks may learn of it at different steps."""

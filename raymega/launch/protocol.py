@@ -13,7 +13,11 @@ from typing import TYPE_CHECKING
 
 from raymega.data.batch import BatchSplitter
 from raymega.errors import RaymegaError, UserError
-from raymega.job.messages import Ended, Message, Start
+from raymega.job.messages import Ended, Message, Pause, ShardWritten, SnapshotMessage, Start
+from raymega.job.progress import Progress
+from raymega.ownership.claim import Claim
+from raymega.snapshots.copies import CopyId, Endpoint, HeldCopy
+from raymega.snapshots.link import CopyDone, RankToHolder, SnapshotPlan
 
 if TYPE_CHECKING:
     from raymega.engine.failures import Cause  # which imports torch
@@ -28,11 +32,16 @@ class StartRank:
     num_ranks: int
     num_threads: int
     rendezvous: tuple[str, int] | None  # None for rank 0, which opens it
+    num_on_node: int
+    node_gpus: tuple[str, ...]  # of all this node's ranks, which each may see, so that NCCL can use their links
+    snapshots: SnapshotPlan
 
 
 @dataclass(frozen=True)
 class PauseRank:
-    """Save and end, at the next step on which the ranks can agree."""
+    """End at the next step on which the ranks can agree."""
+
+    how: Pause
 
 
 @dataclass(frozen=True)
@@ -45,7 +54,23 @@ class InspectRank:
     """Ask for a `RankStack` from the worker, and a `RankActivity` from the rank."""
 
 
-DriverToWorker = StartRank | PauseRank | KillRank | InspectRank
+@dataclass(frozen=True)
+class ListCopies:
+    """Ask for `CopiesHeld`."""
+
+
+@dataclass(frozen=True)
+class SaveCopies:
+    """Write these copies as the ranks' files of a checkpoint, and answer with `CopiesSaved`."""
+
+    copies: tuple[HeldCopy, ...]
+    num_ranks: int
+    progress: Progress
+    token: str
+    claim: Claim
+
+
+DriverToWorker = StartRank | PauseRank | KillRank | InspectRank | ListCopies | SaveCopies
 
 # From a worker to its rank.
 
@@ -57,10 +82,12 @@ class RankSetup:
     pickled_job: bytes
     request: StartRank
     address: str  # of the node
-    gpu_index: int | None
+    gpu_index: int | None  # among `request.node_gpus`
+    secret: bytes  # of the holders
+    held_bytes: int
 
 
-WorkerToRank = RankSetup | PauseRank | InspectRank
+WorkerToRank = RankSetup | PauseRank | InspectRank | CopyDone
 
 # From a rank to its worker.
 
@@ -86,7 +113,7 @@ class RankActivity:
     collectives: dict[str, int]  # issued so far, in each group
 
 
-RankToDriver = Message | Ended | RendezvousOpened | RankFailed | RankActivity
+RankToDriver = Message | SnapshotMessage | Ended | RendezvousOpened | RankFailed | RankActivity
 
 
 @dataclass(frozen=True)
@@ -114,7 +141,7 @@ class TakingStep:
     step: int
 
 
-RankToWorker = ForwardToDriver | RequestBatches | TakingStep
+RankToWorker = ForwardToDriver | RequestBatches | TakingStep | RankToHolder
 
 # From a worker to the driver.
 
@@ -129,6 +156,7 @@ class WorkerReady:
     pid: int
     problem: str | None  # why this node cannot take part
     gpu: str | None = None  # its number on the node
+    holder: Endpoint | None = None
 
     @property
     def device(self) -> str:
@@ -188,6 +216,24 @@ class RankStack:
     text: str  # empty if the process is frozen
 
 
+@dataclass(frozen=True)
+class CopiesHeld:
+    table_checksums: dict[CopyId, int]
+
+
+@dataclass(frozen=True)
+class CopiesSaved:
+    token: str
+    shards: list[ShardWritten]
+
+
+@dataclass(frozen=True)
+class PartnerUnreachable:
+    """This worker's copies keep failing to get a second holder."""
+
+    reason: str
+
+
 WorkerToDriver = (
     WorkerReady
     | JobRejected
@@ -198,6 +244,9 @@ WorkerToDriver = (
     | KillAcknowledged
     | RankExited
     | RankStack
+    | CopiesHeld
+    | CopiesSaved
+    | PartnerUnreachable
     | RankToDriver
 )
 

@@ -23,7 +23,7 @@ from raymega.engine.process import tune_process
 from raymega.errors import ConfigError, RaymegaError
 from raymega.job.job import Job
 from raymega.job.kernels import check_device
-from raymega.job.messages import Ended, Heartbeat, Message, Start
+from raymega.job.messages import Ended, Heartbeat, Message, Pause, SnapshotMessage, Start
 from raymega.launch.driver.open_run import open_run
 from raymega.launch.rank.process_group import init_process_group, setting_up
 from raymega.launch.signals import StopRequest, stop_on_signals
@@ -46,13 +46,13 @@ class StoreLink:
         self._store = dist.distributed_c10d._get_default_store().clone()  # type: ignore[attr-defined]
         self._key = _broadcast(f"raymega/{uuid.uuid4().hex}")
 
-    def send(self, message: Message | Ended) -> None:
+    def send(self, message: Message | SnapshotMessage | Ended) -> None:
         if not isinstance(message, Heartbeat):  # nothing here watches for hangs
             with self._lock:
                 self._store.queue_push(self._key, pickle.dumps(message))
 
-    def pause_requested(self) -> bool:
-        return self.stop.requested
+    def pause_requested(self) -> Pause | None:
+        return "save" if self.stop.requested else None
 
     def receive(self) -> Iterator[Message]:
         """On rank 0, yield the messages of all ranks until each has sent `Ended`."""
@@ -194,7 +194,7 @@ def _print_ignored_settings(cluster: ClusterConfig, world_size: int) -> None:
         low, high = (workers, workers) if isinstance(workers, int) else workers
         if not low <= world_size <= high:
             print(f"torchrun started {world_size} ranks, so cluster.workers={workers} does not apply.", flush=True)
-    for key in ("max_restarts", "grow_seconds", "silence_seconds"):
+    for key in ("max_restarts", "grow_seconds", "silence_seconds", "hold_seconds", "snapshot_share"):
         if getattr(cluster, key) != getattr(ClusterConfig, key):
             print(f"torchrun does the restarting, so cluster.{key} does not apply.", flush=True)
 

@@ -79,8 +79,8 @@ def _supervise(run: Run, stop: StopRequest) -> None:
     config = run.job.config
     with ray_session(min_cpus=most_cpus(config)) as session:
         from raymega.launch.driver.capacity import Capacity
-        from raymega.launch.driver.supervisor import Supervisor
+        from raymega.launch.driver.supervisor import supervise
 
         capacity = Capacity(config, session.embedded)
         capacity.admit(resumed=run.step > 0)
-        Supervisor(run, capacity, stop).supervise()
+        supervise(run, capacity, stop)

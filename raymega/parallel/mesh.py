@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +13,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from raymega.config.schema import LayoutConfig
 from raymega.parallel.exchange import all_gather_into, reduce_scatter_into
+
+T = TypeVar("T")
 
 _PIPELINE = "pipeline"  # describes the groups that carry messages between stages, and nothing else
 
@@ -71,6 +73,20 @@ class Group:
     def max(self, tensor: Tensor) -> Tensor:
         """Collective: as `sum`, for the largest value."""
         return self._reduce(tensor, dist.ReduceOp.MAX)
+
+    def all_gather_object(self, value: T) -> list[T]:
+        """Collective: return every rank's value."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.handle)
+        return values
+
+    def broadcast_object(self, value: T) -> T:
+        """Collective: return the first rank's value."""
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values, group=self.handle, group_src=0)
+        return values[0]
 
     def _reduce(self, tensor: Tensor, op: dist.ReduceOp.RedOpType) -> Tensor:
         if self.size > 1:

@@ -7,12 +7,13 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
+from raymega.job.failure_rate import SaveCost
 from raymega.reporting.history import History
 from raymega.tracking.reporter import Record
 from raymega.tracking.status_file import HALTS
 
 USES = ("training", "data", "evaluation", "saving", "starting", "repeated", "restarting", "other")
-_FAILURES = ("fault", "driver lost")  # these come with no warning, so only a checkpoint limits what they cost
+_FAILURES = ("fault", "driver lost")  # these come with no warning, so a snapshot or a checkpoint must cover them
 _SPIKE_WINDOW = 30  # steps
 _SPIKE_SIGMAS = 6.0
 _MAX_SPIKES = 5
@@ -33,6 +34,7 @@ class Incident:
     offline_seconds: float  # with no driver, and so no workers
     useful_worker_seconds: float  # in the steps that stand, since the start before
     lost_worker_seconds: float  # in repeated steps, and idle
+    from_memory: bool = False  # the next ranks started from a snapshot
 
 
 @dataclass(frozen=True)
@@ -191,6 +193,7 @@ class _RecordedAttempt:
             offline_seconds=offline_seconds,
             useful_worker_seconds=float(uses["training"] + uses["data"]),
             lost_worker_seconds=uses["repeated"] + uses["restarting"],
+            from_memory=self.next_start is not None and self.next_start.get("source") == "memory",
         )
 
     def _gap(self) -> tuple[float, float]:
@@ -203,13 +206,13 @@ class _RecordedAttempt:
 
 
 def _interval(history: History, incidents: list[Incident], seconds: float) -> CheckpointInterval | None:
-    failures = sum(incident.kind in _FAILURES for incident in incidents)
+    failures = sum(incident.kind in _FAILURES and not incident.from_memory for incident in incidents)
     saves = history.of_kind("checkpoint")
     if not failures or not saves or not history.last_step:
         return None
     stall = float(np.median([save["stall_seconds"] for save in saves]))
     write = float(np.median([save["seconds"] for save in saves]))
-    best = max(math.sqrt(2 * stall * seconds / failures), write)
+    best = SaveCost(stall, write).best_interval(seconds / failures)
     steps = max(1, round(best / np.median(history.steps["seconds"])))
     return CheckpointInterval(best, steps, failures, seconds / failures, stall, write)
 

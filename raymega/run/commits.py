@@ -43,11 +43,16 @@ class CheckpointCommitter:
 
     def begin(self, token: str, step: int, replay: Replay | None = None) -> None:
         """Expect shards from a new group of ranks, which starts from `step`."""
-        self.token = token
         self.saved_step = step
+        self.saved_at = time.monotonic()
         self.config = self.job.during(replay).config
-        self._shards: dict[int, list[ShardWritten]] = defaultdict(list)
         self._evaluations: dict[int, Record] = {}
+        self.carry_on(token)
+
+    def carry_on(self, token: str) -> None:
+        """Expect shards from new writers, which have the last ones' state from a snapshot."""
+        self.token = token
+        self._shards: dict[int, list[ShardWritten]] = defaultdict(list)
 
     def evaluated(self, record: Record) -> None:
         """Keep an evaluation's scores for the manifest of its step."""
@@ -83,6 +88,7 @@ class CheckpointCommitter:
             self.recorder.warn("save_failed", f"The checkpoint of step {step} was not saved: {error}", step=step)
             return
         self.saved_step = step
+        self.saved_at = time.monotonic()
         self.last_error = ""
         self.recorder.event(
             "checkpoint",

@@ -53,8 +53,10 @@ class RunRecorder:
         return self._events.records()
 
     def latest(self, kind: str) -> Record | None:
-        events: Iterator[Record] = self._events.newest_first(f'"{kind}"'.encode())
-        return next((event for event in events if event.get("event") == kind), None)
+        return next(self.newest_first(kind), None)
+
+    def newest_first(self, kind: str) -> Iterator[Record]:
+        return (event for event in self._events.newest_first(f'"{kind}"'.encode()) if event.get("event") == kind)
 
     def metrics(self, record: Record) -> None:
         if "loss" in record and "tokens" in record:

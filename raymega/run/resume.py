@@ -29,13 +29,20 @@ _JUMP = 0.1  # of the peak rate
 class RunOrigin:
     """What a group of ranks starts from."""
 
-    folder: StoragePath | None  # None for fresh weights
+    folder: StoragePath | None  # None for fresh weights, and for a snapshot
     progress: Progress
     changes: list[Change]  # that apply from the next step
     branched: bool = False
     on_record: bool = False  # changes.json already says what follows this checkpoint
     replay: Replay | None = None
     validation_changes: tuple[Change, ...] = ()  # what makes later scores those of other samples
+    in_memory: bool = False
+
+    @property
+    def source(self) -> str:
+        if self.in_memory:
+            return "memory"
+        return "none" if self.folder is None else "checkpoint"
 
 
 def find_origin(job: Job, damaged: dict[int, str], before: int | None = None) -> RunOrigin:
@@ -78,8 +85,8 @@ def _refuse_vanished(run_dir: StoragePath, store: Store, branched: bool) -> None
     for event in read_records(run_dir / EVENTS):
         if event.get("event") == "checkpoint":
             saved = event["step"]
-        elif event.get("event") == "start" and not branched:  # a branch starts from another folder's checkpoint
-            saved = event["step"] or None
+        elif event.get("event") == "start" and event.get("source") != "memory" and not branched:
+            saved = event["step"] or None  # a branch starts from another folder's checkpoint
     root = store.root
     dangling = isinstance(root, LocalPath) and root.path.is_symlink() and not root.path.exists()
     where = f"{root} is a link to a folder that is not there" if dangling else f"{root} has none"

@@ -26,6 +26,7 @@ from raymega.job.messages import (
     Metrics,
     Output,
     ShardWritten,
+    SnapshotTaken,
     Start,
 )
 from raymega.keys import derive
@@ -37,6 +38,7 @@ from raymega.run.folder import RunInfo, describe_run, read_info
 from raymega.run.logs import RankLogs
 from raymega.run.record import METRICS, RunRecorder
 from raymega.run.resume import RunOrigin, dropout_masks_differ, find_origin, kernels_of, rate_jump
+from raymega.run.setbacks import Setbacks
 from raymega.storage.retry import retry_while_full
 from raymega.tracking.journal import read_records
 from raymega.tracking.mlflow import MlflowReporter, tracking_uri
@@ -84,6 +86,7 @@ class Run:
         resumed = self._origin.folder is not None and not self._origin.branched
         self.info = describe_run(self.dir, job, f"{derive(repr(self.recipe)):016x}", resumed)
         self.recorder = RunRecorder(self.dir, owner.contested)
+        self._setbacks = Setbacks(self.recorder)
         self.logs = RankLogs(self.dir)
         self.commits = CheckpointCommitter(job, self.store, self.recorder)
         self.tracking_uri = tracking_uri(str(self.dir)) if job.config.run.mlflow else None
@@ -116,11 +119,41 @@ class Run:
         self.commits.begin("", origin.progress.step)
         return True
 
-    def next_start(self) -> Start:
-        """Return where the next group of ranks begins. No earlier group may still be running."""
+    def next_start(self, snapshot: SnapshotTaken | None = None) -> Start:
+        """Return where the next group of ranks begins: at `snapshot`, or else at the newest checkpoint.
+
+        No earlier group may still be running.
+        """
         self.owner.claim.prove()  # or what is found may be another driver's
-        origin = find_origin(self.job, self._damaged, self.info.rewind_before)
+        if snapshot is None:
+            origin = find_origin(self.job, self._damaged, self.info.rewind_before)
+            self.commits.begin(self.expect_save(), origin.progress.step, origin.replay)
+            save_first = origin.branched
+        else:
+            origin = RunOrigin(None, snapshot.progress, [], on_record=True, replay=self._origin.replay, in_memory=True)
+            self.expect_save()
+            save_first = snapshot.saving and self.commits.saved_step < origin.progress.step
         self._origin = origin
+        failure_rate = None
+        if self.job.config.run.saves_periodically:
+            failure_rate = self._setbacks.rate(one_more=self._is_setback(origin))
+        return Start(
+            self.commits.token,
+            origin.progress,
+            checkpoint=None if origin.folder is None else str(origin.folder),
+            save_first=save_first,
+            rollbacks=self.info.rollbacks,
+            micro_batch=self._micro_batch_limit,
+            seconds_left=self._deadline - time.monotonic(),
+            stop_step=self._stop_step,
+            claim=self.owner.claim,
+            replay=origin.replay,
+            unsaved_seconds=time.monotonic() - self.commits.saved_at,
+            failure_rate=failure_rate,
+        )
+
+    def expect_save(self) -> str:
+        """Remove what earlier writers left unfinished, and return the token of the next."""
         self.commits.finish_deleting()  # after a rollback, ranks save those steps again
         try:
             self.store.discard_drafts()
@@ -128,20 +161,26 @@ class Run:
             raise  # what is left could yet be committed, by the late manifest of an earlier driver
         except OSError as error:  # a lost rank may still hold a file, and a bucket may allow no deletes
             self.recorder.warn("prune_failed", f"An unfinished save could not be deleted: {error}", step=self.step)
-        token = uuid.uuid4().hex[:8]
-        self.commits.begin(token, origin.progress.step, origin.replay)
-        return Start(
-            token,
-            origin.progress,
-            checkpoint=None if origin.folder is None else str(origin.folder),
-            save_first=origin.branched,
-            rollbacks=self.info.rollbacks,
-            micro_batch=self._micro_batch_limit,
-            seconds_left=self._deadline - time.monotonic(),
-            stop_step=self._stop_step,
-            claim=self.owner.claim,
-            replay=origin.replay,
-        )
+        self.commits.carry_on(uuid.uuid4().hex[:8])
+        return self.commits.token
+
+    def fall_back(self, reason: str) -> None:
+        """Say that the state in memory is lost."""
+        saved = self.commits.saved_step
+        where = f"the checkpoint of step {saved}" if saved else "its start, since it has no checkpoint"
+        message = f"The snapshot in memory is of no use: {reason}. The run goes back to {where}."
+        self.recorder.warn("fallback", message, step=self.step)
+
+    def warn_once(self, kind: str, message: str) -> None:
+        if kind not in self._announced:
+            self._announced.add(kind)
+            self.recorder.warn(kind, message, step=self.step)
+
+    def _is_setback(self, origin: RunOrigin) -> bool:
+        """Whether a start discards steps because of a failure that no snapshot covered."""
+        if origin.in_memory or origin.branched or self.info.rewind_before is not None:
+            return False
+        return any("loss" in record for record in self.recorder.history(after=origin.progress.step))
 
     def shrink_micro_batch(self) -> bool:
         """After running out of memory: halve an automatic micro-batch, and return whether there was one to halve."""
@@ -180,7 +219,9 @@ class Run:
     def ended(self, ended: Ended) -> bool:
         """Take the ranks' reason for stopping, and return whether the run is over."""
         self.owner.check()
-        if ended.reason == "damaged":
+        if ended.reason == "damaged" and self._origin.in_memory:
+            self.fall_back(ended.detail)
+        elif ended.reason == "damaged":
             self._damaged[ended.step] = ended.detail
         elif ended.reason == "rollback":
             first, last = ended.leave_out
@@ -216,13 +257,17 @@ class Run:
         return Summary(str(self.dir), self.step, self.step >= self.job.steps, metrics, str(folder), self.tracking_uri)
 
     def _on_loaded(self, message: Loaded) -> None:
-        """Discard what follows the checkpoint, and record the start. Until now it could have proved damaged."""
+        """Discard what follows the origin, and record the start. Until now it could have proved damaged."""
         origin = self._origin
         step = origin.progress.step
         for damaged in sorted(self._damaged):
             self.recorder.warn("damaged", f"Passing over a damaged checkpoint: {self._damaged[damaged]}", step=damaged)
-        self.store.retire_after(step, self._damaged, self.commits.token)
+        if not origin.in_memory:
+            self.store.retire_after(step, self._damaged, self.commits.token)
         self._damaged.clear()
+        is_setback = self._is_setback(origin)
+        if is_setback:
+            self._setbacks.add()
         lost = self._rewind(origin)
         self._lost_steps += lost.steps
         self._record_changes(origin)
@@ -231,12 +276,14 @@ class Run:
             self._write_info(replace(self.info, rewind_before=None))
         self._warn_of_kernels(message, step)
         verb = "Branching" if origin.branched else "Resuming"
-        how = "Starting" if origin.folder is None else f"{verb} from step {step} ({origin.folder})"
+        how = "Starting" if origin.source == "none" else f"{verb} from step {step} ({origin.folder or 'in memory'})"
         self.recorder.event(
             "start",
             f"{how}: {message.summary}.",
             step=step,
             workers=message.workers,
+            source=origin.source,
+            setback=is_setback,
             ranks=self.ranks,
             kernels=message.kernels,
             lost_steps=lost.steps,
@@ -254,7 +301,7 @@ class Run:
         self._micro_batch = message.micro_batch
 
     def _rewind(self, origin: RunOrigin) -> _LostWork:
-        """Cut the metrics back to the checkpoint."""
+        """Cut the metrics back to the origin."""
         step = origin.progress.step
         lost = _LostWork()
         if origin.branched and origin.folder is not None:
@@ -364,4 +411,5 @@ class Run:
             workers=self._num_workers,
             seconds=seconds,
             lost_steps=self._lost_steps,
+            source=self._origin.source,
         )

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from raymega.config.schema import Config
+from raymega.display import plural
 from raymega.launch.driver.sizing import Sizing
 from raymega.launch.ray.local_cluster import LocalCluster, local_cluster
 from raymega.verify.fault_injector import FaultInjector, flip_byte
@@ -15,7 +16,7 @@ def drill(config: Config, say: Callable[[str], None]) -> Comparison:
     size = Sizing.of(config).replica
     elastic = {"cluster.workers": [size, 2 * size], "cluster.device": "cpu", "cluster.grow_seconds": 0}
     with tempfile.TemporaryDirectory(prefix="raymega-") as scratch:
-        job = shrink(config, f"{scratch}/run", 10**6, elastic | {"run.checkpoint_every": 5})
+        job = shrink(config, f"{scratch}/run", 10**6, elastic | {"run.checkpoint_every": 10})
         say("Starting a cluster of two nodes on this machine, and a small float64 copy of the job.")
         with local_cluster() as cluster:
             nodes = [cluster.add_node(size) for _ in range(2)]
@@ -29,17 +30,26 @@ def _inject_faults(
     injector: FaultInjector, cluster: LocalCluster, node: str, size: int, say: Callable[[str], None]
 ) -> None:
     def inject(what: str, action: Callable[[], object], workers: int) -> None:
+        starts = len(injector.seen("start"))
         seconds = injector.through(action, workers)
-        step = injector.seen("start")[-1]["step"]
-        say(f"{what}: {seconds:.1f} s later, training from step {step} on {workers} workers.")
+        start = injector.seen("start")[starts]
+        source = "memory" if start["source"] == "memory" else "a checkpoint"
+        say(
+            f"{what}: back at step {start['step']} from {source}, with {plural(start['lost_steps'], 'step')} to "
+            f"repeat. {seconds:.1f} s later it was training on {plural(workers, 'worker')}."
+        )
 
-    injector.wait_until(lambda: injector.seen("checkpoint") and injector.steps[-1]["workers"] == 2 * size)
-    inject("Killed a worker", partial(injector.kill_rank, -1), 2 * size)
+    def kill_every_worker() -> None:
+        for rank in range(len(injector.ranks)):
+            injector.kill_worker(rank)
+
+    injector.wait_until(lambda: len(injector.steps) > 2 and injector.steps[-1]["workers"] == 2 * size)
+    inject("Killed a rank", partial(injector.kill_rank, -1), 2 * size)
     injector.next_checkpoint()
     inject("Removed a node", partial(cluster.kill_node, node), size)
     inject("Added a node", partial(cluster.add_node, size), 2 * size)
     while not injector.seen("damaged"):  # again, if a newer checkpoint got in before the kill
         checkpoint = injector.next_checkpoint()
         flip_byte(checkpoint)
-        inject(f"Damaged checkpoint {checkpoint.name} and killed a worker", partial(injector.kill_rank, 0), 2 * size)
+        inject(f"Damaged checkpoint {checkpoint.name} and killed every worker", kill_every_worker, 2 * size)
     injector.next_checkpoint()

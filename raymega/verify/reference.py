@@ -9,7 +9,7 @@ import torch
 from raymega.engine.feed import build_batches, local_feed
 from raymega.engine.loop import Loop
 from raymega.job.job import Job
-from raymega.job.messages import Message, Metrics, Start
+from raymega.job.messages import Message, Metrics, SnapshotMessage, Start
 from raymega.job.progress import Progress
 from raymega.parallel.mesh import Mesh
 from raymega.tracking.reporter import Record
@@ -19,12 +19,12 @@ class _MetricsCollector:
     def __init__(self) -> None:
         self.records: list[Record] = []
 
-    def send(self, message: Message) -> None:
+    def send(self, message: Message | SnapshotMessage) -> None:
         if isinstance(message, Metrics):
             self.records.append(message.record)
 
-    def pause_requested(self) -> bool:
-        return False
+    def pause_requested(self) -> None:
+        return None
 
 
 def train_alone(job: Job) -> list[Record]:

@@ -125,6 +125,13 @@ def test_gemma_2_is_unsupported_and_an_idle_key_is_pointed_out(read):
     assert not found(read(GPT + "  window_size: [8, 0]\n  mcore_gpt: true\n"), "window_size")
 
 
+@pytest.mark.parametrize(("std", "expected"), [("0.5", 0.5), ("0.015", None)])
+def test_t5s_embeddings_keep_a_deviation_of_their_own(read, std, expected):
+    deviations = {f"model__{stack}__init_method_std": "0.015" for stack in ("encoder", "decoder")}
+    model = config_of(read(T5, model__embedding_init_method_std=std, **deviations)).model
+    assert (model.init_std, model.embedding_init_std) == (0.015, expected)
+
+
 def test_every_setting_is_accounted_for(read):
     conversion = read(GPT + "  headscale: true\n  activation: squared-relu\n  novelty: 1\n  onnx_safe: false\n")
     assert settings(conversion, "unsupported") == "model.activation: squared-relu | model.headscale: True"

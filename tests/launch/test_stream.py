@@ -157,19 +157,27 @@ def test_a_rank_that_is_short_of_data_asks_at_once_and_takes_batches_in_order(mo
     now = [0.0]
     monkeypatch.setattr(feed, "time", type("Clock", (), dict.fromkeys(("monotonic", "perf_counter"), lambda: now[0])))
 
-    def load(samples):
+    def load(splitter, samples):
         now[0] += 0.3
         return "built"
 
     ours, theirs = Pipe()
     for step in (7, 1, 5, 6):
-        theirs.send((step, pickle.dumps(StepData(step, range(step, step + 1), "streamed"))))
+        theirs.send((step, pickle.dumps(StepData(step, range(step, step + 1), SPLITTER, "streamed"))))
     sent = []
     steps = [(step, range(step, step + 1)) for step in range(2, 9)]
-    taken = list(feed.StreamedFeed(sent.append, ours, last_step, lambda: 0.1)(load, SPLITTER, steps))
+    taken = list(feed.StreamedFeed(sent.append, ours, last_step, lambda: 0.1)(load, lambda: SPLITTER, steps))
     assert [(data.step, data.samples) for data in taken] == steps
     assert [data.step for data in taken if data.batches == "streamed"] == [5, 6, 7]
     assert [message.readers for message in sent if isinstance(message, RequestBatches)] == readers
+
+
+def test_batches_that_were_streamed_for_other_shares_are_built_again():
+    ours, theirs = Pipe()
+    theirs.send((1, pickle.dumps(StepData(1, range(8), SPLITTER, "streamed"))))
+    unequal = replace(SPLITTER, shares=(3, 1))
+    (data,) = feed.StreamedFeed([].append, ours, 1, lambda: 0.1)(lambda *_: "built", lambda: unequal, [(1, range(8))])
+    assert (data.splitter, data.batches) == (unequal, "built")
 
 
 def test_workers_share_out_the_spare_cpus_of_nodes_without_a_free_gpu():

@@ -1,6 +1,7 @@
 """Real Ray clusters of several nodes, where things go wrong."""
 
 import random
+import re
 import sys
 from functools import partial
 
@@ -50,5 +51,6 @@ def test_the_drill_command(corpus, tmp_path):
         assert run.wait() == 0, run.output
         run.assert_private()
         run.assert_gone()
-        for line in ("Killed a worker", "Removed a node", "Added a node", "Damaged checkpoint", "The curves match"):
-            assert line in run.output
+        for line in ("Killed a rank", "Removed a node", "Added a node"):
+            assert re.search(rf"{line}: back at step \d+ from memory", run.output)
+        assert re.search(r"Damaged checkpoint .* from a checkpoint", run.output) and "The curves match" in run.output

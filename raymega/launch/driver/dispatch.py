@@ -2,8 +2,23 @@
 
 from typing import TYPE_CHECKING, assert_never
 
-from raymega.job.messages import Busy, Ended, Event, File, Generated, Heartbeat, Loaded, Metrics, Output, ShardWritten
+from raymega.job.messages import (
+    Busy,
+    Ended,
+    Event,
+    File,
+    Generated,
+    Heartbeat,
+    Loaded,
+    Metrics,
+    Output,
+    ShardWritten,
+    SnapshotLayout,
+    SnapshotsOff,
+    SnapshotTaken,
+)
 from raymega.launch import protocol
+from raymega.launch.driver.catalog import snapshots_off
 from raymega.launch.driver.worker_group import WorkerGroup
 from raymega.run.run import Run
 
@@ -34,6 +49,20 @@ def dispatch(
             workers.on_crashed(worker, message)
         case protocol.WorkerDied():
             workers.mark_lost(worker, message.reason)
+        case protocol.CopiesHeld():
+            workers.catalog.held[worker] = message.table_checksums
+            workers.asked.discard(worker)
+        case protocol.CopiesSaved():
+            if message.token == run.commits.token:
+                workers.asked.discard(worker)
+                for shard in message.shards:
+                    run.handle(shard)
+        case protocol.PartnerUnreachable():
+            warning = (
+                f"The worker on {workers.info[worker].address} cannot send its snapshots to {message.reason}. "
+                "Losing it would repeat the steps since the last checkpoint."
+            )
+            run.warn_once("snapshots_unsent", warning)
 
         # About its rank.
         case protocol.RankExited():
@@ -56,6 +85,11 @@ def dispatch(
             ranks.on_activity(worker, message)
         case Ended():
             ranks.on_ended(worker, message)
+        case SnapshotLayout() | SnapshotTaken():
+            workers.catalog.add(ranks.start.token, message)
+        case SnapshotsOff():
+            workers.catalog.keep_only(None)
+            run.warn_once("snapshots_off", snapshots_off(message.reason))
 
         # For the run folder. torchrun's driver hands these to `Run.handle` too.
         case Loaded():

@@ -2,14 +2,16 @@
 
 import contextlib
 import gc
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
-from raymega.job.messages import Ended
+from raymega.job.messages import Ended, Pause
 from raymega.launch import protocol
+from raymega.launch.driver.catalog import Snapshot
 from raymega.launch.driver.diagnosis import Diagnosis, RankReports
 from raymega.launch.driver.dispatch import receive
 from raymega.launch.driver.health import Fault
+from raymega.launch.driver.snapshots import plan_snapshots
 from raymega.launch.driver.worker_group import WorkerGroup
 from raymega.run.run import Run
 
@@ -33,10 +35,11 @@ def _short_collections() -> Iterator[None]:
 class RankGroup:
     """`members` names the worker of each rank, in rank order."""
 
-    def __init__(self, run: Run, workers: WorkerGroup, members: list[str]) -> None:
+    def __init__(self, run: Run, workers: WorkerGroup, members: list[str], origin: Snapshot | None = None) -> None:
         self.workers = workers
         self.members = members
-        self.start = run.next_start()
+        self.start = run.next_start(origin.taken if origin else None)
+        self._snapshot_plans = plan_snapshots(workers, members, origin)
         self.loaded = False
         self._run = run
         self._cluster = run.job.config.cluster
@@ -48,8 +51,9 @@ class RankGroup:
         self._progress_at = self._now()
 
     @_short_collections()
-    def run(self, should_pause: Callable[["RankGroup"], bool]) -> Ended | Fault:
+    def run(self, should_pause: Callable[["RankGroup"], Pause | None]) -> Ended | Fault:
         """Run the ranks until they end or something breaks. None of them is left running on a reachable worker."""
+        self.workers.training = set(self.members)
         self._start_ranks(self.members[:1], rendezvous=None)  # the others follow once rank 0 has opened it
         pausing = False
         while len(self._reports.ended) < len(self.members):
@@ -63,12 +67,12 @@ class RankGroup:
                 fault = self._diagnosis.of_hang(self._cluster.hang_seconds)
                 self._kill_ranks()
                 return fault
-            if not pausing and should_pause(self):
+            if not pausing and (pause := should_pause(self)):
                 if not self.loaded:  # so there is nothing to save
                     self._kill_ranks()
                     return Ended("paused", self.start.progress.step)
                 pausing = True
-                self._send(self.members, protocol.PauseRank())
+                self._send(self.members, protocol.PauseRank(pause))
         self._kill_ranks()
         return self._reports.ended[self.members[0]]
 
@@ -76,13 +80,25 @@ class RankGroup:
         return any(worker in self.workers.lost for worker in self.members)
 
     def _start_ranks(self, members: list[str], rendezvous: tuple[str, int] | None) -> None:
-        ranks_per_address = Counter(self.workers.info[worker].address for worker in self.members)
+        infos = [self.workers.info[worker] for worker in self.members]
+        ranks_per_address = Counter(info.address for info in infos)
+        on_node = defaultdict(list)
+        for info in infos:
+            on_node[info.node].append(info)
         requests = {}
         for worker in members:
-            info = self.workers.info[worker]
-            num_threads = self._num_threads(info.cores // ranks_per_address[info.address])
             rank = self.members.index(worker)
-            requests[worker] = protocol.StartRank(self.start, rank, len(self.members), num_threads, rendezvous)
+            info = infos[rank]
+            requests[worker] = protocol.StartRank(
+                start=self.start,
+                rank=rank,
+                num_ranks=len(self.members),
+                num_threads=self._num_threads(info.cores // ranks_per_address[info.address]),
+                rendezvous=rendezvous,
+                num_on_node=len(on_node[info.node]),
+                node_gpus=tuple(sorted(each.gpu for each in on_node[info.node] if each.gpu is not None)),
+                snapshots=self._snapshot_plans[rank],
+            )
         self.workers.busy.update(members)
         self.workers.send(requests)
 
@@ -113,6 +129,7 @@ class RankGroup:
     def _kill_ranks(self) -> None:
         """Kill every rank. A worker that does not answer at once is not waited for, if the rest can form a group."""
         self._killing = True
+        self.workers.training = set()
         self._send(self.members, protocol.KillRank())
         began = self._now()
         while running := self._still_running():

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 from raymega.errors import MEMORY_ADVICE, ConfigError, OutOfMemory, RaymegaError, TrainingError
 from raymega.launch.driver.capacity import Capacity
+from raymega.launch.driver.catalog import snapshots_off
 from raymega.launch.driver.health import Fault, Suspect
 from raymega.launch.driver.worker_group import WorkerGroup
 from raymega.run.run import Run
 
+_LARGE_PART_BYTES = 2**26  # smaller snapshots are not what fills a node
 _ENOUGH_NODES = 3  # if this many fail and none works, the others are not tried
 
 
@@ -26,6 +28,9 @@ class Recovery:
         self._last_resort_used = False
 
     def handle_fault(self, fault: Fault, workers: WorkerGroup) -> None:
+        if fault.out_of_memory and workers.catalog.share and workers.catalog.largest_part_bytes > _LARGE_PART_BYTES:
+            workers.catalog.share = 0.0
+            self.run.warn_once("snapshots_off", snapshots_off("a rank was killed for lack of it"))
         out_of_memory = fault.out_of_memory or isinstance(fault.error, OutOfMemory)
         if out_of_memory and self.run.shrink_micro_batch():
             return
@@ -55,10 +60,12 @@ class Recovery:
         self.run.disrupted("fault", f"{fault.message}; restarting.{stack}", cause=fault.kind, detail=fault.detail)
         self._report_exclusions(excluded)
 
-    def exclude_unready_nodes(self, workers: WorkerGroup) -> None:
-        """Exclude the nodes of a new worker group that cannot train. Their workers have already tried several times."""
+    def exclude_unready_nodes(self, workers: WorkerGroup, cohort: Sequence[str]) -> None:
+        """Exclude the nodes of a new cohort that cannot train. Their workers have already tried several times."""
         self._note_progress()
-        infos = workers.info.values()
+        started = [worker for worker in cohort if worker in workers.info]
+        infos = [workers.info[worker] for worker in started]
+        workers.release(worker for worker in started if workers.info[worker].problem)
         problems = {Suspect(info.node, info.address): info.problem for info in infos if info.problem}
         self._ready_nodes |= {info.node for info in infos} - {suspect.node for suspect in problems}
         for suspect, problem in problems.items():
@@ -112,7 +119,7 @@ class Recovery:
         return list(last.suspects)
 
     def _has_room(self, workers: WorkerGroup) -> bool:
-        return bool(workers.select_workers() or self.capacity.plan(workers.plan))
+        return bool(workers.select_workers() or self.capacity.plan(workers.held))
 
     def _is_hopeless(self, workers: WorkerGroup) -> bool:
         """Whether neither another node nor waiting is likely to help, now that something was excluded."""

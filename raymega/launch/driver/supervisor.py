@@ -2,111 +2,140 @@
 
 import tempfile
 import time
+from collections import Counter
+from contextlib import ExitStack, closing
 from typing import Literal
 
+from raymega.job.messages import Ended, Pause
 from raymega.launch.driver.capacity import Capacity
 from raymega.launch.driver.dispatch import receive
 from raymega.launch.driver.health import Fault
 from raymega.launch.driver.rank_group import RankGroup
 from raymega.launch.driver.recovery import Recovery
+from raymega.launch.driver.snapshots import choose_origin, save_snapshot
 from raymega.launch.driver.worker_group import WorkerGroup
 from raymega.launch.ray.mailbox import Mailbox
+from raymega.launch.ray.train import Controllers
 from raymega.launch.signals import StopRequest
 from raymega.run.run import Run
 
 _CLUSTER_POLL_SECONDS = 0.5
+_FIRST_REMINDER_SECONDS = 2.0
 _REMINDER_SECONDS = 300.0
+_SETTLED_STEPS = 3  # after which new ranks have replaced the snapshot that idle workers may hold a part of
+
+
+def supervise(run: Run, capacity: Capacity, stop: StopRequest) -> None:
+    """Train until the run is over."""
+    with ExitStack() as stack:
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="raymega-"))
+        stack.callback(capacity.cancel_request)
+        mailbox = stack.enter_context(closing(Mailbox()))
+        controllers = stack.enter_context(closing(Controllers(scratch, run.job.config.run.nsight)))
+        workers = WorkerGroup(run, capacity, mailbox, controllers)
+        stack.callback(workers.release_all)
+        Supervisor(run, workers, stop).train()
 
 
 class Supervisor:
-    def __init__(self, run: Run, capacity: Capacity, stop: StopRequest) -> None:
+    def __init__(self, run: Run, workers: WorkerGroup, stop: StopRequest) -> None:
         self.run = run
-        self.capacity = capacity
+        self.workers = workers
+        self.capacity = workers.capacity
         self.stop = stop
-        self._recovery = Recovery(run, capacity)
-        self._next_plan: dict[str, int] = {}  # workers by node, for the next worker group
+        self._recovery = Recovery(run, self.capacity)
         self._pause_reason: Literal["stop", "drain", "grow"] | None = None
         self._room_since: float | None = None
         self._polled_at = 0.0
         self._grow_backoff_seconds = 0.0
 
-    def supervise(self) -> None:
-        """Train until the run is over, on one worker group after another."""
-        mailbox = Mailbox()
-        try:
-            with tempfile.TemporaryDirectory(prefix="raymega-") as scratch:
-                done = False
-                while not done:
-                    workers = WorkerGroup(self.run, self._wait_for_room(), self.capacity, mailbox, scratch)
-                    try:
-                        done = self._start_workers(workers) and self._train_on(workers)
-                    finally:
-                        workers.shutdown()
-        finally:
-            mailbox.close()
-            self.capacity.cancel_request()
-
-    def _train_on(self, workers: WorkerGroup) -> bool:
-        """Run one group of ranks after another. Return whether the run is over; if not, it needs new workers."""
-        while members := workers.select_workers():
-            self._raise_if_stopped()
+    def train(self) -> None:
+        """Run one group of ranks after another."""
+        is_over = False
+        while not is_over:
+            self._wait_for_workers()
+            origin = choose_origin(self.run, self.workers)
+            members = self.workers.select_workers()
+            if not members:  # one was lost meanwhile
+                continue
             self._pause_reason = None
             self._room_since = None
-            ranks = RankGroup(self.run, workers, members)
+            ranks = RankGroup(self.run, self.workers, members, origin)
             outcome = ranks.run(self._should_pause)
             if ranks.loaded and len(members) > 1:
                 self._recovery.has_connected = True
             if isinstance(outcome, Fault):
-                self._recovery.handle_fault(outcome, workers)
-            elif self.run.ended(outcome):
-                return True
-            elif self._pause_reason == "grow" and len(workers.select_workers()) <= len(members):
-                break
-            elif outcome.reason == "paused" and self._pause_reason is None:
-                message = f"A worker was sent SIGTERM, and the run saved at step {outcome.step}."
-                self.run.disrupted("drain", message, planned=True)
-        self._next_plan = self.capacity.plan(workers.plan)
-        self.capacity.cancel_request()
-        return False
+                self._recovery.handle_fault(outcome, self.workers)
+            else:
+                is_over = self._ended(outcome)
 
-    def _start_workers(self, workers: WorkerGroup) -> bool:
-        """Return whether the group started. Some of its workers may have died on the way."""
-        while not workers.has_started:
-            self._raise_if_stopped()
-            workers.start_once_placed()
+    def _ended(self, ended: Ended) -> bool:
+        if ended.reason in ("rollback", "damaged"):
+            self.workers.catalog.keep_only(None)
+        if ended.reason == "paused" and self._pause_reason is None:
+            message = f"A worker was sent SIGTERM, and the run saved at step {ended.step}."
+            self.run.disrupted("drain", message, planned=True)
+        return self.run.ended(ended)
+
+    def _wait_for_workers(self) -> None:
+        """Return once there are enough. Those that there are stay meanwhile, for `cluster.hold_seconds`."""
+        workers, config = self.workers, self.run.job.config
+        began = time.monotonic()
+        remind_at = began + _FIRST_REMINDER_SECONDS
+        self._raise_if_stopped()
+        while not workers.select_workers():
+            if workers.cohort is not None:
+                self._watch_cohort()
+            elif plan := self._find_room():
+                self._start_cohort(plan)
+            elif workers.held and time.monotonic() - began > config.cluster.hold_seconds:
+                save_snapshot(self.run, workers)
+                workers.release_all()  # another job may be waiting for these, with the workers that this one lacks
+            elif time.monotonic() > remind_at:
+                self.run.recorder.warn("waiting", self._why_waiting(), step=self.run.step)
+                if config.run.saves_periodically:
+                    save_snapshot(self.run, workers)  # the holders may be the next to go
+                remind_at = time.monotonic() + _REMINDER_SECONDS
             receive(self.run, workers)
-            if fault := workers.startup_fault():
-                for node in workers.plan:
-                    self.capacity.probe_node(node)
-                self._recovery.handle_fault(fault, workers)
-                return False
-        if workers.lost:
-            # A node on which workers cannot start still looks like room, and each try to grow costs a restart.
-            self._grow_backoff_seconds = 2 * self._grow_backoff_seconds + 30
-            reason = next(iter(workers.lost.values()))
-            self._recovery.handle_fault(Fault("killed", "A worker died as it started", reason), workers)
+            self._raise_if_stopped()
+
+    def _find_room(self) -> Counter[str]:
+        """Return how many more workers to start on each node, if the run then fits."""
+        held = self.workers.held
+        return Counter(self.capacity.plan(held) if held else self.capacity.claim_room()) - held
+
+    def _start_cohort(self, plan: Counter[str]) -> None:
+        self.capacity.cancel_request()
+        self.workers.start_cohort(plan)
+
+    def _watch_cohort(self) -> None:
+        """Take in the cohort if it has started. Some of its workers may have died on the way."""
+        workers = self.workers
+        outcome = workers.watch_cohort()
+        if outcome is None:
+            return
+        self._room_since = None
+        if isinstance(outcome, Fault):
+            self._failed_to_start(outcome)
+            return
+        if reasons := [workers.lost[worker] for worker in outcome if worker in workers.lost]:
+            self._failed_to_start(Fault("killed", "A worker died as it started", reasons[0]))
         else:
             self._grow_backoff_seconds = 0
-        self._recovery.exclude_unready_nodes(workers)
-        return True
+        self._recovery.exclude_unready_nodes(workers, outcome)
 
-    def _wait_for_room(self) -> dict[str, int]:
-        """Return how many workers to start on each node, once the run fits."""
-        remind_at = time.monotonic() + 2
-        plan = self._next_plan or self.capacity.claim_room()
-        self._next_plan = {}
-        while not plan:
-            self._raise_if_stopped()
-            if time.monotonic() > remind_at:
-                remind_at = time.monotonic() + _REMINDER_SECONDS
-                self.run.recorder.warn("waiting", self._why_waiting(), step=self.run.step)
-            time.sleep(_CLUSTER_POLL_SECONDS)
-            plan = self.capacity.claim_room()
-        return plan
+    def _failed_to_start(self, fault: Fault) -> None:
+        if fault.kind != "lost":  # a node on which workers cannot start still looks like room
+            self._grow_backoff_seconds = 2 * self._grow_backoff_seconds + 30
+        if self.workers.training:
+            message = f"{fault.message}; training goes on with the others."
+            self.run.recorder.warn("join_failed", message, step=self.run.step, detail=fault.detail)
+        else:
+            self._recovery.handle_fault(fault, self.workers)
 
     def _why_waiting(self) -> str:
         sizing, health = self.capacity.sizing, self.capacity.health
-        room = sum(self.capacity.slots({}).values())
+        room = sum(self.capacity.slots(self.workers.held).values())
         each = " and ".join(f"{amount:g} {name}" for name, amount in self.capacity.bundle.items())
         together = f", in groups of {sizing.tensor} on one node" if sizing.tensor > 1 else ""
         message = (
@@ -117,8 +146,8 @@ class Supervisor:
             message += f"\nLeft out for now is {suspect}: {health.reason(suspect)}."
         return message
 
-    def _should_pause(self, ranks: RankGroup) -> bool:
-        """Whether the ranks should save and end: to stop, to leave a node that is going, or to grow."""
+    def _should_pause(self, ranks: RankGroup) -> Pause | None:
+        """Say how the ranks should end, if they should: to stop, to leave a node that is going, or to grow."""
         if self.stop.requested:
             self._pause_reason = "stop"
             self.run.recorder.event("stopping", "Saving, then stopping.", step=self.run.step)
@@ -126,9 +155,13 @@ class Supervisor:
             self._polled_at = time.monotonic()
             if draining := self._describe_draining(ranks):
                 self._pause("drain", f"A node is being taken away ({draining}); saving to leave it.")
-            elif size := self._size_to_grow_to(ranks):
-                self._pause("grow", f"There is room for {size} workers; saving to grow.")
-        return self._pause_reason is not None
+            elif self.workers.cohort is not None:
+                self._watch_cohort()
+            elif ranks.loaded:
+                self._consider_growing(ranks)
+        if self._pause_reason is None:
+            return None
+        return "hand over" if self._pause_reason == "grow" else "save"
 
     def _pause(self, reason: Literal["drain", "grow"], message: str) -> None:
         self._pause_reason = reason
@@ -141,25 +174,32 @@ class Supervisor:
         addresses = {info.address for info in infos if info.node in draining}
         if not addresses:
             return None
-        notices = {notice for node, notice in self.capacity.preemption_notices.items() if node in ranks.workers.plan}
+        notices = {notice for node, notice in self.capacity.preemption_notices.items() if node in self.workers.held}
         return ", ".join([*sorted(addresses), *notices])
 
-    def _size_to_grow_to(self, ranks: RankGroup) -> int | None:
-        """Return a larger number of workers, once room for it has lasted: nodes tend to arrive in bursts."""
-        if not ranks.loaded:
-            return None
-        sizing = self.capacity.sizing
-        room = 0
-        if len(ranks.members) < sizing.maximum:
-            room = sum(sizing.fit(self.capacity.slots(ranks.workers.plan)).values())
-        if room <= len(ranks.members) or self.run.commits.last_error:  # growing with no save would throw steps away
+    def _consider_growing(self, ranks: RankGroup) -> None:
+        """Start more workers once room for them has lasted, since nodes tend to arrive in bursts; then regroup."""
+        workers, sizing, size = self.workers, self.capacity.sizing, len(ranks.members)
+        if size == sizing.maximum:
+            if self.run.step >= ranks.start.progress.step + _SETTLED_STEPS:
+                workers.release_idle()
+            return
+        room = sum(sizing.fit(self.capacity.slots(workers.held)).values())
+        if room <= size or self.run.commits.last_error:  # with no snapshot and no save, growing throws steps away
             self._room_since = None
-            return None
+            return
+        if (ready := len(workers.select_workers())) > size:
+            self._pause("grow", f"{ready} workers are ready; growing.")
+            return
         if self._room_since is None:
             self._room_since = time.monotonic()
         wait_seconds = self.run.job.config.cluster.grow_seconds + self._grow_backoff_seconds
-        return room if time.monotonic() - self._room_since >= wait_seconds else None
+        if time.monotonic() - self._room_since >= wait_seconds and (plan := self._find_room()):
+            message = f"There is room for {room} workers; starting {plan.total()} while training goes on."
+            self.run.recorder.event("joining", message, step=self.run.step)
+            self._start_cohort(plan)
 
     def _raise_if_stopped(self) -> None:
         if self.stop.requested:
+            save_snapshot(self.run, self.workers)
             raise self.run.interruption(self.stop.signal)

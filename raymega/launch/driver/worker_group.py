@@ -1,26 +1,28 @@
-"""A set of workers, started together, that lives through any number of restarts of their ranks."""
+"""A run's workers. They come in cohorts, leave one by one, and live through any number of restarts of their ranks."""
 
+import secrets
 import time
 import uuid
 from collections import Counter
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Iterable, Mapping
 
 import ray
+from ray.util.placement_group import PlacementGroup
 
 from raymega.launch.driver.capacity import Capacity
+from raymega.launch.driver.catalog import Catalog
+from raymega.launch.driver.cohort import Cohort
 from raymega.launch.driver.health import Fault, Suspect
-from raymega.launch.protocol import DriverToWorker, Envelope, PreemptionNotice, WorkerCrashed, WorkerDied, WorkerReady
+from raymega.launch.protocol import DriverToWorker, Envelope, PreemptionNotice, WorkerCrashed, WorkerReady
 from raymega.launch.ray.mailbox import Mailbox
-from raymega.launch.ray.placement import create_group
 from raymega.launch.ray.serialization import pickle_for_workers
-from raymega.launch.ray.train import ControllerHandle, start_workers
-from raymega.launch.worker.main import worker_main, worker_name
+from raymega.launch.ray.train import Controllers
+from raymega.launch.worker.main import WorkerSetup
 from raymega.run.run import Run
+from raymega.snapshots.copies import Endpoint
+from raymega.snapshots.wire import SECRET_BYTES
 
 _POLL_SECONDS = 0.25
-_PLACEMENT_SECONDS = 10.0
-_MIN_STARTUP_SECONDS = 120.0
 _LONGEST_TICK_SECONDS = 1.0
 
 
@@ -43,64 +45,82 @@ class AwakeClock:
 
 
 class WorkerGroup:
-    """Workers are known by name. `plan` says how many go on each node."""
+    """Workers are known by name."""
 
-    def __init__(self, run: Run, plan: Mapping[str, int], capacity: Capacity, mailbox: Mailbox, scratch: str) -> None:
+    def __init__(self, run: Run, capacity: Capacity, mailbox: Mailbox, controllers: Controllers) -> None:
         self.name = uuid.uuid4().hex[:8]
-        self.plan = plan
         self.capacity = capacity
         self.clock = AwakeClock()
+        self.catalog = Catalog(run.job.config.cluster.snapshot_share if run.job.steps else 0.0)
+        self.cohort: Cohort | None = None  # that is starting
         self.info: dict[str, WorkerReady] = {}
         self.lost: dict[str, str] = {}  # with the reason
         self.busy: set[str] = set()  # workers whose last rank is not known to have exited
+        self.training: set[str] = set()  # those of them whose rank is meant to be running
+        self.asked: set[str] = set()  # workers that owe an answer about their copies
         self._run = run
         self._mailbox = mailbox
-        self._scratch = scratch
+        self._controllers = controllers
+        self._pickled_job = pickle_for_workers(run.job.for_workers())
+        self._secret = secrets.token_bytes(SECRET_BYTES)
         self._checked_at = 0.0
         self._silent_seconds: dict[str, float] = {}  # while the driver was awake
-        nodes = [node for node, count in plan.items() for _ in range(count)]
-        self._placement_group = create_group([capacity.bundle] * len(nodes), nodes)
-        self._controller: ControllerHandle | None = None
+        self._rooms: dict[str, tuple[str, PlacementGroup]] = {}  # of the workers that are starting or alive
 
     # Starting and stopping.
 
     @property
-    def has_started(self) -> bool:
-        """Whether every worker is ready or lost."""
-        return len(self.info.keys() | self.lost.keys()) == self._placement_group.bundle_count
+    def held(self) -> Counter[str]:
+        """The number of workers on each node."""
+        return Counter(node for node, _ in self._rooms.values())
 
-    def start_once_placed(self) -> None:
-        """Wait briefly for the placement group, and start the workers if it is ready. Call it until they have."""
-        if self._controller is not None or not self._placement_group.wait(_POLL_SECONDS):
-            return
-        job = self._run.job
-        sharded = self._placement_group.bundle_count > self.capacity.sizing.tensor
-        main = partial(worker_main, self.name, self._mailbox, pickle_for_workers(job.for_workers()), sharded)
-        on_death = partial(_report_death, self.name, self._mailbox)
-        self._controller = start_workers(
-            lambda: main(), self._placement_group, on_death, self._scratch, job.config.run.nsight
+    def start_cohort(self, plan: Mapping[str, int]) -> None:
+        sizing = self.capacity.sizing
+        setup = WorkerSetup(
+            group=self.name,
+            cohort=uuid.uuid4().hex[:8],
+            mailbox=self._mailbox,
+            pickled_job=self._pickled_job,
+            sharded=sizing.maximum > sizing.tensor,
+            secret=self._secret,
+            joining=bool(self.training),
         )
+        self.cohort = Cohort(setup, plan, self.capacity.bundle, self.clock.now())
+        for worker, node in self.cohort.nodes.items():
+            self._rooms[worker] = (node, self.cohort.placement_groups[worker])
 
-    def startup_fault(self) -> Fault | None:
-        """Return why the workers will never all start, or None if they still may."""
-        message = "The workers did not start"
-        waited = self.clock.now()
-        if self._controller is None:
-            if waited > _PLACEMENT_SECONDS:
-                return Fault("lost", message, "the room was taken, or its node is gone")
-            return None
-        if (error := self._controller.error()) is not None:
-            return Fault("killed", message, error)
-        if not self.plan.keys() <= {node["NodeID"] for node in ray.nodes() if node["Alive"]}:
-            return Fault("lost", message, "a node was lost")
-        if waited > max(_MIN_STARTUP_SECONDS, self._run.job.config.cluster.hang_seconds):
-            return Fault("killed", message, "they took too long")
-        return None
+    def watch_cohort(self) -> list[str] | Fault | None:
+        """Return the cohort's workers once each is ready or lost, or why that will never be. Until then, None."""
+        cohort = self.cohort
+        assert cohort is not None
+        cohort.start_once_placed(self._controllers)
+        if cohort.nodes.keys() <= self.info.keys() | self.lost.keys():
+            self.cohort = None
+            return list(cohort.nodes)
+        fault = cohort.fault(self.clock.now(), self._run.job.config.cluster.hang_seconds)
+        if fault is not None:
+            self.cohort = None
+            self.release(cohort.nodes)
+            for node in cohort.nodes.values():
+                self.capacity.probe_node(node)
+        return fault
 
-    def shutdown(self) -> None:
-        if self._controller is not None:
-            ray.kill(self._controller.actor)
-        ray.util.remove_placement_group(self._placement_group)
+    def release(self, workers: Iterable[str]) -> None:
+        """End these workers, and give their room back to the cluster."""
+        for worker in list(workers):
+            self.lost.setdefault(worker, "it was released")
+            if worker in self._rooms:
+                ray.util.remove_placement_group(self._rooms.pop(worker)[1])
+
+    def release_all(self) -> None:
+        self.release(self._rooms)
+
+    def release_idle(self) -> None:
+        """Only one that keeps a failing GPU from being handed out again stays."""
+        excluded = self.capacity.health.excluded()
+        self.release(
+            worker for worker in self._living() if worker not in self.busy and self.device_of(worker) not in excluded
+        )
 
     # Choosing workers.
 
@@ -119,12 +139,23 @@ class WorkerGroup:
         bad_nodes = self.capacity.draining_nodes() | health.excluded_nodes()
         excluded = health.excluded()
         usable = []
-        for worker, info in self.info.items():
-            if info.problem or worker in self.lost or worker in self.busy:
+        for worker in self._living():
+            info = self.info[worker]
+            if info.problem or (worker in self.busy and worker not in self.training):
                 continue
             if info.node not in bad_nodes and self.device_of(worker) not in excluded:
                 usable.append(worker)
         return usable
+
+    def holders(self) -> dict[str, Endpoint]:
+        """Return where the workers listen that have no rank, and so have answered since they last had one."""
+        endpoints = {worker: self.info[worker].holder for worker in self._living() if worker not in self.busy}
+        return {worker: endpoint for worker, endpoint in endpoints.items() if endpoint is not None}
+
+    def _living(self) -> list[str]:
+        """Leave out a cohort until all of it has started."""
+        starting = self.cohort.nodes if self.cohort else {}
+        return [worker for worker in self._rooms if worker not in starting]
 
     def device_of(self, worker: str) -> Suspect:
         info = self.info[worker]
@@ -145,12 +176,16 @@ class WorkerGroup:
         elapsed = self.clock.now() - self._checked_at
         if elapsed > 1:
             self._checked_at += elapsed
-            if self._run.commits.last_error:  # a run that cannot save does not grow
+            if self._run.commits.last_error and self.training:  # a run that cannot save does not grow
                 self.capacity.cancel_request()
-            else:
-                self.capacity.request_nodes(self.plan)
+            elif self._rooms:  # a run with no workers asks as it claims its room
+                self.capacity.request_nodes(self.held)
             self._check_silence(elapsed)
-        return [envelope for envelope in envelopes if envelope.worker.startswith(self.name)]
+        return [envelope for envelope in envelopes if self._is_heard(envelope)]
+
+    def _is_heard(self, envelope: Envelope) -> bool:
+        """The last words of a lost worker's rank still count, since a snapshot may depend on them."""
+        return envelope.worker in self._rooms or bool(envelope.token)
 
     def on_ready(self, worker: str, message: WorkerReady) -> None:
         self.info[worker] = message
@@ -172,6 +207,7 @@ class WorkerGroup:
     def mark_lost(self, worker: str, reason: str) -> None:
         """Never use this worker again, nor its node until the node has shown that it is alive."""
         self.lost.setdefault(worker, reason)
+        self.release([worker])
         if worker in self.info:
             self.capacity.probe_node(self.info[worker].node)
 
@@ -182,8 +218,3 @@ class WorkerGroup:
             self._silent_seconds[worker] = min(seconds, self._silent_seconds.get(worker, 0.0) + elapsed)
             if self._silent_seconds[worker] > self._run.job.config.cluster.silence_seconds:
                 self.mark_lost(worker, f"it has not answered for {seconds:.0f} s")
-
-
-def _report_death(group_name: str, mailbox: Mailbox, index: int, reason: str) -> None:
-    """Tell the driver of a dead worker. This runs in Ray Train's controller."""
-    mailbox.send_to_driver([Envelope(worker_name(group_name, index), WorkerDied(reason))])

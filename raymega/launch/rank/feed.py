@@ -45,16 +45,22 @@ class StreamedFeed:
         self._asked_at: float | None = None
         self._told_at = 0.0
 
-    def __call__(self, load: Load, splitter: BatchSplitter, steps: Iterable[tuple[int, range]]) -> Iterator[StepData]:
+    def __call__(
+        self, load: Load, current_splitter: Callable[[], BatchSplitter], steps: Iterable[tuple[int, range]]
+    ) -> Iterator[StepData]:
         began = time.monotonic()
+        splitter = current_splitter()
         for step, samples in steps:
+            if current_splitter() != splitter:  # the readers build the old shares, so new ones are asked for
+                splitter = current_splitter()
+                self._asked_at = None
             data = self._take(step)
             self._tell(step, at_once=data is None)
-            if data is None:
+            if data is None or data.splitter != splitter:
                 build_began = time.perf_counter()
-                data = StepData(step, samples, load(samples))
+                data = StepData(step, samples, splitter, load(splitter, samples))
                 self._build_timings.append(time.perf_counter() - build_began)
-                self._ask_if_worthwhile(splitter, data, under_way=time.monotonic() - began > _START_SECONDS)
+                self._ask_if_worthwhile(data, under_way=time.monotonic() - began > _START_SECONDS)
             yield data
 
     def _take(self, step: int) -> StepData | None:
@@ -69,7 +75,7 @@ class StreamedFeed:
             self._told_at = time.monotonic()
             self._send(TakingStep(step))
 
-    def _ask_if_worthwhile(self, splitter: BatchSplitter, built: StepData, under_way: bool) -> None:
+    def _ask_if_worthwhile(self, built: StepData, under_way: bool) -> None:
         if (work_seconds := self._work_seconds()) is not None:
             self._work_timings.append(work_seconds)
         if len(self._work_timings) < _FEWEST_TIMINGS:
@@ -83,4 +89,4 @@ class StreamedFeed:
         if is_long or steps_left * (build - work) > _START_SECONDS:
             self._asked_at = time.monotonic()
             readers = min(_MOST_READERS, math.ceil(_MARGIN * build / work))
-            self._send(RequestBatches(splitter, built.step, built.samples.stop, self._last_step, readers, build))
+            self._send(RequestBatches(built.splitter, built.step, built.samples.stop, self._last_step, readers, build))

@@ -3,12 +3,13 @@
 import faulthandler
 import os
 import pickle
+import queue
 import signal
 import socket
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from multiprocessing.connection import Connection
 from typing import Never, assert_never
@@ -22,7 +23,7 @@ from raymega.engine.feed import Build, Feed
 from raymega.engine.loop import Loop
 from raymega.engine.process import tune_process
 from raymega.job.job import Job
-from raymega.job.messages import Ended, Heartbeat, Metrics
+from raymega.job.messages import Ended, Heartbeat, Metrics, Pause, SnapshotTaken
 from raymega.launch import protocol
 from raymega.launch.rank.feed import StreamedFeed
 from raymega.launch.rank.network import use_interface_of
@@ -30,6 +31,8 @@ from raymega.launch.rank.process_group import SetupError, init_process_group, se
 from raymega.launch.signals import TERMINATION_SIGNALS
 from raymega.launch.worker.readiness import require_run_folder
 from raymega.parallel.mesh import Mesh, count_collectives
+from raymega.snapshots.buffer import Buffer
+from raymega.snapshots.link import CopyDone, HolderLink
 
 _FASTEST_HEARTBEAT_SECONDS = 0.5
 
@@ -46,6 +49,7 @@ class WorkerLink:
         self,
         control: "Connection[protocol.RankToWorker, protocol.WorkerToRank]",
         batches: "Connection[Never, tuple[int, bytes]]",
+        buffer_fds: Sequence[int],
     ) -> None:
         self.phase: Callable[[], str] = lambda: "starting"
         self.heartbeat_seconds = _FASTEST_HEARTBEAT_SECONDS
@@ -53,7 +57,9 @@ class WorkerLink:
         self._batches = batches
         self._send_lock = threading.Lock()
         self._setup: protocol.RankSetup | None = None
-        self._pause_requested = threading.Event()
+        self._buffer_fds = buffer_fds
+        self._copies_done: queue.SimpleQueue[CopyDone] = queue.SimpleQueue()
+        self._pauses: set[Pause] = set()
         self._heartbeat_at = 0.0
 
     def wait_for_setup(self) -> protocol.RankSetup:
@@ -73,17 +79,21 @@ class WorkerLink:
             case protocol.RankSetup():
                 self._setup = message
             case protocol.PauseRank():
-                self.request_pause()
+                self.request_pause(message.how)
+            case CopyDone():
+                self._copies_done.put(message)
             case protocol.InspectRank():
                 self._report_activity()
             case _:
                 assert_never(message)
 
-    def request_pause(self) -> None:
-        self._pause_requested.set()
+    def request_pause(self, how: Pause) -> None:
+        self._pauses.add(how)
 
-    def pause_requested(self) -> bool:
-        return self._pause_requested.is_set()
+    def pause_requested(self) -> Pause | None:
+        if "save" in self._pauses:
+            return "save"
+        return "hand over" if self._pauses else None
 
     def _report_activity(self) -> None:
         self.send(protocol.RankActivity(self.phase(), count_collectives()))
@@ -93,7 +103,8 @@ class WorkerLink:
             if time.monotonic() - self._heartbeat_at < self.heartbeat_seconds:
                 return
             self._heartbeat_at = time.monotonic()
-        self._send_to_worker(protocol.ForwardToDriver(message, can_wait=isinstance(message, Metrics | Heartbeat)))
+        can_wait = isinstance(message, Metrics | Heartbeat | SnapshotTaken)
+        self._send_to_worker(protocol.ForwardToDriver(message, can_wait))
 
     def _send_to_worker(self, message: protocol.RankToWorker) -> None:
         with self._send_lock:
@@ -102,16 +113,29 @@ class WorkerLink:
     def feed(self, last_step: int, work_seconds: Callable[[], float | None]) -> Feed:
         return StreamedFeed(self._send_to_worker, self._batches, last_step, work_seconds)
 
+    def holder(self, setup: protocol.RankSetup) -> HolderLink:
+        return HolderLink(
+            plan=setup.request.snapshots,
+            secret=setup.secret,
+            address=setup.address,
+            buffers=[Buffer(fd) for fd in self._buffer_fds],
+            held_bytes=setup.held_bytes,
+            send=self._send_to_worker,
+            done=self._copies_done,
+        )
 
-def rank_main(control: Connection, batches: Connection, stack_fd: int) -> None:
+
+def rank_main(control: Connection, batches: Connection, stack_fd: int, buffer_fds: Sequence[int]) -> None:
     """What the fork server runs in a new rank. It never returns: the worker kills it."""
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1, stack_fd)
-    link = WorkerLink(control, batches)
+    link = WorkerLink(control, batches, buffer_fds)
     for number in TERMINATION_SIGNALS:
-        signal.signal(number, lambda *_: link.request_pause())
+        signal.signal(number, lambda *_: link.request_pause("save"))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, TERMINATION_SIGNALS)
     setup = link.wait_for_setup()
+    if setup.request.node_gpus:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(setup.request.node_gpus)
     try:
         job = pickle.loads(setup.pickled_job)
         link.heartbeat_seconds = heartbeat_seconds(job.config.cluster.hang_seconds)
@@ -136,7 +160,7 @@ def _train(job: Job, setup: protocol.RankSetup, link: WorkerLink, build: Build) 
             _join_process_group(setup, device, timeout, link)
         mesh = Mesh.build(device, job.config.layout, timeout)
     link.phase = lambda: "building"
-    loop = Loop(job, setup.request.start, mesh, link, build)
+    loop = Loop(job, setup.request.start, mesh, link, build, link.holder(setup))
     link.phase = lambda: loop.engine.stopwatch.phase
     return loop.run(link.feed(job.last_step, lambda: loop.work_seconds))
 

@@ -59,7 +59,7 @@ class Reader:
             built = []
             for wanted in steps:
                 samples = next(samples for step, samples in batches if step == wanted)
-                data = StepData(wanted, samples, splitter.load(dataset, samples), streamed=True)
+                data = StepData(wanted, samples, splitter, splitter.load(dataset, samples), streamed=True)
                 built.append((wanted, pickle.dumps(data)))
             yield built
 

@@ -41,14 +41,16 @@ class RankProcess:
     control: "Connection[WorkerToRank, RankToWorker]"
     batches: Connection  # takes a step and its pickled `StepData`
 
-    def __init__(self, server: Connection, on_output: Callable[[bytes], None]) -> None:
+    def __init__(self, server: Connection, on_output: Callable[[bytes], None], buffer_fds: Sequence[int]) -> None:
         self._server = server
         self.control, rank_control = Pipe()
         self.batches, rank_batches = Pipe()
         self._stack_file = tempfile.TemporaryFile()  # noqa: SIM115
         self._output = OutputCapture(on_output)
-        server.send("fork")
-        for fd in (rank_control.fileno(), rank_batches.fileno(), self._stack_file.fileno(), self._output.write_fd):
+        fds = [rank_control.fileno(), rank_batches.fileno(), self._stack_file.fileno(), self._output.write_fd]
+        fds += buffer_fds
+        server.send(len(fds))
+        for fd in fds:
             reduction.send_handle(server, fd, None)
         rank_control.close()
         rank_batches.close()
@@ -89,9 +91,9 @@ class ForkServer:
         """Return what went wrong with them, if anything did."""
         return self._connection.recv()
 
-    def fork(self, on_output: Callable[[bytes], None]) -> RankProcess:
+    def fork(self, on_output: Callable[[bytes], None], buffer_fds: Sequence[int]) -> RankProcess:
         """Start a rank. One lives at a time: `wait` for the last before asking for the next."""
-        return RankProcess(self._connection, on_output)
+        return RankProcess(self._connection, on_output, buffer_fds)
 
 
 def _connect(folder: Path, preload: Sequence[str]) -> Connection:
@@ -147,13 +149,14 @@ def _import_and_accept(listener: socket.socket, preload: Sequence[str]) -> None:
 
 def _serve(worker: Connection, problem: str | None) -> None:
     environment, folder = worker.recv()
-    os.environ.update(environment)  # above all, which GPUs it may see
+    os.environ.update(environment)
     os.chdir(folder)
     worker.send(problem)
     while True:
-        if worker.recv() != "fork":
-            continue  # a kill that came too late
-        fds = [reduction.recv_handle(worker) for _ in range(4)]
+        num_fds = worker.recv()
+        if num_fds == "kill":
+            continue  # it came too late
+        fds = [reduction.recv_handle(worker) for _ in range(num_fds)]
         sentinel, child_end = os.pipe()
         pid = os.fork()
         if pid == 0:
@@ -170,7 +173,9 @@ def _serve(worker: Connection, problem: str | None) -> None:
         worker.send((os.waitstatus_to_exitcode(status), killed))
 
 
-def _become_rank(worker: Connection, control_fd: int, batches_fd: int, stack_fd: int, output_fd: int) -> NoReturn:
+def _become_rank(
+    worker: Connection, control_fd: int, batches_fd: int, stack_fd: int, output_fd: int, *buffer_fds: int
+) -> NoReturn:
     try:
         from raymega.launch.rank.main import rank_main
 
@@ -178,7 +183,7 @@ def _become_rank(worker: Connection, control_fd: int, batches_fd: int, stack_fd:
         os.dup2(output_fd, 1)
         os.dup2(output_fd, 2)
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]  # it ends by being killed
-        rank_main(Connection(control_fd), Connection(batches_fd), stack_fd)
+        rank_main(Connection(control_fd), Connection(batches_fd), stack_fd, buffer_fds)
     except BaseException:
         traceback.print_exc()
     finally:

@@ -2,75 +2,95 @@
 
 import contextlib
 import os
-import queue
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import NoReturn, assert_never
 
 import ray
 import ray.train
 
+from raymega.data.filling import Filler
 from raymega.errors import UserError
 from raymega.hardware import available_cores
-from raymega.job.messages import Event, Output, Start
+from raymega.job.messages import Event, Output
 from raymega.launch import protocol
 from raymega.launch.protocol import Envelope
 from raymega.launch.ray.data import configure_worker
 from raymega.launch.ray.mailbox import Mailbox
 from raymega.launch.ray.spare import Seat
 from raymega.launch.worker.fork_server import ForkServer, RankProcess
+from raymega.launch.worker.keeper import Keeper, save_copies
 from raymega.launch.worker.oom import OomMonitor
+from raymega.launch.worker.outbox import Outbox
 from raymega.launch.worker.preemption import wait_for_notice
 from raymega.launch.worker.readiness import NodeUnready, open_job
 from raymega.launch.worker.stream import BatchStream
+from raymega.snapshots.holder import Holder
+from raymega.snapshots.link import CopyBegun, CopyFilled, DropCopies, RankToHolder
 
-_BATCHING_SECONDS = 0.5  # how long a message that can wait is held: each delivery costs milliseconds
 _CRASH_REPORT_SECONDS = 10.0
 # FSDP imports the compiler at its first step, which would otherwise be paid at every restart.
 _SHARDING_MODULES = ("torch.distributed.fsdp", "torch.distributed.pipelining", "torch._dynamo")
 
 
-def worker_name(group_name: str, index: int) -> str:
-    return f"{group_name}/{index}"
+@dataclass(frozen=True)
+class WorkerSetup:
+    """What the workers of one cohort have in common."""
+
+    group: str
+    cohort: str
+    mailbox: Mailbox
+    pickled_job: bytes
+    sharded: bool  # whether the run can ever have several stages or replicas
+    secret: bytes
+    joining: bool  # others are training meanwhile
 
 
-def worker_main(group_name: str, mailbox: Mailbox, pickled_job: bytes, sharded: bool) -> None:
+def worker_name(cohort: str, index: int) -> str:
+    return f"{cohort}/{index}"
+
+
+def worker_main(setup: WorkerSetup) -> None:
     """The training function that Ray Train is given. It never returns."""
-    context = ray.train.get_context()
-    name = worker_name(group_name, context.get_world_rank())
+    name = worker_name(setup.cohort, ray.train.get_context().get_world_rank())
     try:
         configure_worker()
         node = ray.get_runtime_context().get_node_id()
-        seat = Seat(node, context.get_world_rank(), context.get_world_size(), context.get_local_world_size())
         # Nodes in containers may share /tmp, and a rank must be born into its own node's network and devices.
-        fork_server = ForkServer(f"{group_name}-{node}", _SHARDING_MODULES if sharded else ())
-        Worker(name, seat, mailbox, fork_server, pickled_job).serve()
+        fork_server = ForkServer(f"{setup.group}-{node}", _SHARDING_MODULES if setup.sharded else ())
+        Worker(name, node, setup, fork_server).serve()
     except Exception:
-        _crash(name, mailbox)
+        _crash(name, setup.mailbox)
 
 
 class Worker:
-    def __init__(self, name: str, seat: Seat, mailbox: Mailbox, fork_server: ForkServer, pickled_job: bytes) -> None:
+    def __init__(self, name: str, node: str, setup: WorkerSetup, fork_server: ForkServer) -> None:
         self._name = name
-        self._seat = seat
-        self._mailbox = mailbox
+        self._node = node
+        self._setup = setup
+        self._mailbox = setup.mailbox
         self._fork_server = fork_server
-        self._pickled_job = pickled_job
+        self._pickled_job = setup.pickled_job
         self._address = ray.util.get_node_ip_address()
-        self._outbox: queue.SimpleQueue[tuple[Envelope, bool]] = queue.SimpleQueue()  # with whether it can wait
+        self._gpu = next(map(str, ray.get_gpu_ids()), None)
+        self._outbox = Outbox(setup.mailbox.send_to_driver)
         self._oom_monitor = OomMonitor()
+        self._holder = Holder(self._address, setup.secret)
+        self._control_lock = threading.Lock()
         # Of the last rank. They change only after its relay has ended.
-        self._start: Start | None = None
+        self._request: protocol.StartRank | None = None
         self._rank: RankProcess | None = None
+        self._keeper: Keeper | None = None
         self._relay_thread: threading.Thread | None = None
         self._stream: BatchStream | None = None  # the relay's own
 
     def serve(self) -> None:
-        self._spawn("send", self._send_outbox)
+        self._spawn("send", self._outbox.deliver)
+        self._spawn("holder", self._holder.serve)
         self._report_ready()
         while True:
             self._oom_monitor.poll()
@@ -94,11 +114,18 @@ class Worker:
             case protocol.StartRank():
                 self._start_rank(message)
             case protocol.PauseRank():
-                self._send_to_rank(message)
+                self._send_to_rank(self._rank, message)
             case protocol.KillRank():
                 self._kill_rank()
             case protocol.InspectRank():
                 self._inspect_rank(message)
+            case protocol.ListCopies():
+                held = self._holder.copies()
+                self._send(protocol.CopiesHeld({copy: sealed.table_crc32 for copy, sealed in held.items()}))
+            case protocol.SaveCopies():
+                self._spawn("save", lambda: self._send(save_copies(self._holder, message)))
+            case CopyBegun() | CopyFilled() | DropCopies():
+                self._keep(message)
             case protocol.ForwardToDriver():
                 self._send(message.message, self._token, message.can_wait)
             case protocol.RequestBatches():
@@ -114,11 +141,24 @@ class Worker:
             self._rank.kill()
             self._relay_thread.join()
         token = request.start.token
-        self._start = request.start
-        self._rank = self._fork_server.fork(on_output=lambda data: self._send(Output(request.rank, data), token))
+        self._request = request
+        self._keeper = Keeper(self._holder, request, self._outbox.flush, self._send, self._setup.secret)
+        self._rank = self._fork_server.fork(
+            on_output=lambda data: self._send(Output(request.rank, data), token),
+            buffer_fds=[buffer.file.fileno() for buffer in self._keeper.buffers],
+        )
         self._send(protocol.RankStarted(self._rank.pid), token)
-        self._send_to_rank(protocol.RankSetup(self._pickled_job, request, self._address, _gpu_index()))
+        gpu_index = None if self._gpu is None else request.node_gpus.index(self._gpu)
+        held_bytes = sum(sealed.buffer.size for sealed in self._holder.copies().values())
+        setup = protocol.RankSetup(self._pickled_job, request, self._address, gpu_index, self._setup.secret, held_bytes)
+        self._send_to_rank(self._rank, setup)
         self._relay_thread = self._spawn("relay", partial(self._relay, self._rank))
+
+    def _keep(self, message: RankToHolder) -> None:
+        assert self._keeper is not None
+        rank = self._rank
+        if (replicate := self._keeper.handle(message)) is not None:
+            self._spawn("replicate", lambda: self._send_to_rank(rank, replicate()))
 
     def _kill_rank(self) -> None:
         if self._rank is not None:
@@ -127,15 +167,19 @@ class Worker:
 
     def _inspect_rank(self, request: protocol.InspectRank) -> None:
         if self._rank is not None:
-            self._send_to_rank(request)
+            self._send_to_rank(self._rank, request)
             self._send(protocol.RankStack(self._rank.stack()), self._token)
 
     def _add_readers(self, request: protocol.RequestBatches) -> None:
-        assert self._rank is not None and self._start is not None
+        assert self._rank is not None and self._request is not None
+        if self._stream is not None and self._stream.splitter != request.splitter:
+            self._stream.close()
+            self._stream = None
         if self._stream is None:
             warn = partial(self._warn_of_stream, self._token)
-            progress = self._start.progress
-            self._stream = BatchStream(self._pickled_job, progress, request, self._seat, self._rank.batches, warn)
+            seat = Seat(self._node, self._request.rank, self._request.num_ranks, self._request.num_on_node)
+            progress = self._request.start.progress
+            self._stream = BatchStream(self._pickled_job, progress, request, seat, self._rank.batches, warn)
         self._spawn("stream", partial(self._stream.add_readers, request))
 
     def _warn_of_stream(self, token: str, reason: str) -> None:
@@ -145,14 +189,16 @@ class Worker:
     def _report_ready(self) -> None:
         try:
             self._job = open_job(self._pickled_job)
+            if self._setup.joining and self._job.data.objects:
+                self._spawn("cache", Filler(self._job.data.objects).fill)
             problem = self._fork_server.wait_for_imports()
         except NodeUnready as error:
             problem = str(error)
         except UserError as error:
             self._send(protocol.JobRejected(error))
             return
-        gpu = next(map(str, ray.get_gpu_ids()), None)
-        self._send(protocol.WorkerReady(self._seat.node, self._address, available_cores(), os.getpid(), problem, gpu))
+        cores, holder = available_cores(), self._holder.endpoint
+        self._send(protocol.WorkerReady(self._node, self._address, cores, os.getpid(), problem, self._gpu, holder))
         if not problem and self._job.config.cluster.preemption_notices != "none":
             self._spawn("preemption", self._watch_for_preemption)
 
@@ -166,27 +212,16 @@ class Worker:
 
     @property
     def _token(self) -> str:
-        return "" if self._start is None else self._start.token
+        return "" if self._request is None else self._request.start.token
 
-    def _send_to_rank(self, message: protocol.WorkerToRank) -> None:
-        if self._rank is not None:
-            with contextlib.suppress(OSError):  # it has exited, which the relay reports
-                self._rank.control.send(message)
+    def _send_to_rank(self, rank: RankProcess | None, message: protocol.WorkerToRank) -> None:
+        if rank is not None:
+            with self._control_lock, contextlib.suppress(OSError):  # it has exited, which the relay reports
+                rank.control.send(message)
 
     def _send(self, message: protocol.WorkerToDriver, token: str = "", can_wait: bool = False) -> None:
         """Queue a message for the driver. Callable from any thread."""
-        self._outbox.put((Envelope(self._name, message, token), can_wait))
-
-    def _send_outbox(self) -> None:
-        while True:
-            envelope, can_wait = self._outbox.get()
-            envelopes = [envelope]
-            deadline = time.monotonic() + _BATCHING_SECONDS
-            with contextlib.suppress(queue.Empty):
-                while can_wait:
-                    envelope, can_wait = self._outbox.get(timeout=max(0.0, deadline - time.monotonic()))
-                    envelopes.append(envelope)
-            self._mailbox.send_to_driver(envelopes)
+        self._outbox.put(Envelope(self._name, message, token), can_wait)
 
     def _spawn(self, name: str, function: Callable[[], None]) -> threading.Thread:
         """Start a thread whose exception ends the whole worker."""
@@ -215,11 +250,3 @@ def _crash(name: str, mailbox: Mailbox) -> NoReturn:
         sender.join(_CRASH_REPORT_SECONDS)
     finally:
         os._exit(1)
-
-
-def _gpu_index() -> int | None:
-    """Ray Train shows each worker all of the run's GPUs on its node, so that NCCL can use the links between them."""
-    gpu_ids = ray.get_gpu_ids()
-    if not gpu_ids:
-        return None
-    return os.environ["CUDA_VISIBLE_DEVICES"].split(",").index(str(gpu_ids[0]))

@@ -18,6 +18,7 @@ from raymega.launch.ray.spare import Seat, place_readers
 from raymega.launch.ray.step_queue import StepQueue
 
 _MOST_FAILURES = 3  # in a row
+_SENDING = threading.Lock()  # a stream that was replaced may still write to the same pipe
 _SOUND_SECONDS = 600.0  # an execution that lasted so long ends a row: a long run may lose many nodes that only read
 
 
@@ -33,6 +34,7 @@ class BatchStream:
         batches: Connection,
         on_failure: Callable[[str], None],
     ) -> None:
+        self.splitter = request.splitter
         self._pickled_job = ray.put(pickled_job)
         self._progress = progress
         self._seat = seat
@@ -45,7 +47,6 @@ class BatchStream:
         self._failures = 0
         self._closed = False
         self._placing = threading.Lock()
-        self._sending = threading.Lock()
 
     def advance(self, step: int) -> None:
         self._queue.advance.remote(step)
@@ -83,7 +84,7 @@ class BatchStream:
         return Counter(list((Counter(placed) - self._running).elements())[:missing])
 
     def _send(self, built: tuple[int, bytes]) -> None:
-        with self._sending:
+        with _SENDING:
             try:
                 self._batches.send_bytes(pickle.dumps(built))
             except OSError:  # the rank has exited

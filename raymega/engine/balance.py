@@ -1,0 +1,64 @@
+"""Giving each replica a share of the batch that suits its speed. Every rank decides alike, from the same numbers."""
+
+import heapq
+import statistics
+from collections.abc import Sequence
+from dataclasses import replace
+
+from raymega.data.batch import BatchSplitter
+from raymega.integers import ceil_div
+
+STEPS = 10  # that new shares are judged on
+# They must have been faster by both of these in every one of those steps, so that noise moves nothing.
+_GAIN = 0.05
+_GAIN_SECONDS = 0.01  # of forward
+
+
+class Balancer:
+    def __init__(self, even: BatchSplitter, global_batch: int, equal_counts: bool) -> None:
+        """With `equal_counts`, every replica must run as many micro-batches as the one with the largest share."""
+        self.splitter = even
+        self._even = even
+        self._batch = range(global_batch)
+        self._equal_counts = equal_counts
+        self._steps: list[Sequence[float]] = []
+
+    def observe(self, sample_seconds: Sequence[float]) -> bool:
+        """Take each replica's forward time for a sample, in one step. Return whether `splitter` has changed."""
+        self._steps.append(sample_seconds)
+        if len(self._steps) < STEPS:
+            return False
+        steps, self._steps = self._steps, []
+        before = self.splitter
+        usual = [statistics.median(each) for each in zip(*steps, strict=True)]
+        proposed = self._with_shares(apportion(len(self._batch), usual))
+        pairs = zip(self._seconds(before, steps), self._seconds(proposed, steps), strict=True)
+        if self._seconds(self._even, [usual]) <= self._seconds(proposed, [usual]):
+            self.splitter = self._even
+        elif all(now - then > max(_GAIN * now, _GAIN_SECONDS) for now, then in pairs):
+            self.splitter = proposed
+        elif self._seconds(self._even, [usual]) <= self._seconds(before, [usual]):
+            self.splitter = self._even
+        return self.splitter != before
+
+    def _with_shares(self, shares: list[int]) -> BatchSplitter:
+        # No micro-batch grows past what memory and a pipeline's buffers were sized for.
+        micro_batch = min(self._even.micro_batch, ceil_div(len(self._batch), len(shares)))
+        return replace(self._even, micro_batch=micro_batch, shares=tuple(shares), equal_counts=self._equal_counts)
+
+    def _seconds(self, splitter: BatchSplitter, steps: Sequence[Sequence[float]]) -> list[float]:
+        """Return how long the slowest replica's forward would have taken in each step."""
+        work = splitter.samples_run(self._batch)
+        return [max(count * seconds for count, seconds in zip(work, step, strict=True)) for step in steps]
+
+
+def apportion(total: int, sample_seconds: Sequence[float]) -> list[int]:
+    """Return the shares with which the last replica finishes soonest. Each gets a sample, so that it is still timed."""
+    shares = [1] * len(sample_seconds)
+    finishes = [(2 * seconds, replica) for replica, seconds in enumerate(sample_seconds)]  # with one sample more
+    heapq.heapify(finishes)
+    for _ in range(total - len(shares)):
+        _, replica = heapq.heappop(finishes)
+        shares[replica] += 1
+        heapq.heappush(finishes, ((shares[replica] + 1) * sample_seconds[replica], replica))
+    return shares
