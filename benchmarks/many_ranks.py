@@ -42,8 +42,7 @@ class TimedWorkers(WorkerGroup):
     """Notes how long the driver is away from the mailbox, and when it gives the order to kill the ranks."""
 
     def __init__(self, *arguments):
-        with mock.patch.object(ray.util, "placement_group"):
-            super().__init__(*arguments)
+        super().__init__(*arguments, controllers=None)
         self.marks = []  # the start and end of each poll
         self.killing_at = None
 
@@ -104,8 +103,9 @@ def measure(num_ranks, scratch):
     job = tiny_job(write_corpus(scratch), "gpt", scratch / "run", run__keep_last=2)
     mailbox = Mailbox()
     with open_run(job, quiet=True) as run, ThreadPoolExecutor(1) as pool:
-        workers = TimedWorkers(run, {}, Capacity(job.config, embedded=True), mailbox, str(scratch))
+        workers = TimedWorkers(run, Capacity(job.config, embedded=True), mailbox)
         names = [worker_name(workers.name, rank) for rank in range(num_ranks)]
+        workers._rooms = dict.fromkeys(names, ("node", None))
         interval = heartbeat_seconds(job.config.cluster.hang_seconds)
         actor = ray.remote(Workers).options(num_cpus=0).remote(mailbox, names, interval)
         actor.serve.remote()

@@ -25,6 +25,7 @@ class Pace:
         masks_follow_the_cut = engine.kernels.attention == "padded" and engine.job.arch.attention_dropout > 0
         has_choice = 1 < mesh.dp_group.size < self._global_batch
         self._balances = config.cluster.balance and has_choice and not masks_follow_the_cut
+        self._steps_timed = 0
         self._data_seconds = 0.0
         self._sample_seconds = 0.0
 
@@ -53,7 +54,9 @@ class Pace:
         even_share = len(step_data.samples) / splitter.num_replicas
         busy_seconds = [wait + even_share * each for wait, each in zip(waits, sample_seconds, strict=True)]
         self._name_stragglers(step_data.step, busy_seconds)
-        if self._balances and self._balancer.observe(self._by_replica(sample_seconds)):
+        self._steps_timed += 1
+        is_warm = self._steps_timed > 1  # the first step compiles and allocates
+        if self._balances and is_warm and self._balancer.observe(self._by_replica(sample_seconds)):
             self._report_shares(step_data.step)
 
     def _by_replica(self, seconds: Sequence[float]) -> list[float]:

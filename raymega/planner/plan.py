@@ -19,6 +19,7 @@ from raymega.optim.spec import OPTIMIZERS
 from raymega.planner.cost import EFFICIENCY, LINK_EFFICIENCY, Cost, cost_of
 from raymega.planner.layouts import rank_layouts
 from raymega.planner.sketch import sketch
+from raymega.snapshots.copies import held_bytes
 
 _PROBED_SAMPLES = 256
 _USUAL_GPU = "A100-80GB"
@@ -55,11 +56,19 @@ class Plan:
         """The peak of the rank that holds most."""
         return self.cost.memory.total
 
+    @property
+    def snapshot_bytes(self) -> int:
+        """What the fullest worker keeps in its host's memory, with its partner's copies."""
+        if not self.job.config.cluster.snapshot_share:
+            return 0
+        share = self.cost.memory.weights / (self.parameters * _master_bytes(self.job))
+        return held_bytes(round(share * self.checkpoint_bytes), self.workers)
+
     def hours(self, cost: Cost) -> float:
         return cost.seconds * self.samples / self.job.config.train.global_batch / 3600
 
     def as_dict(self) -> dict[str, Any]:
-        plain = ("parameters", "steps", "samples", "tokens", "flops", "checkpoint_bytes", "workers")
+        plain = ("parameters", "steps", "samples", "tokens", "flops", "checkpoint_bytes", "snapshot_bytes", "workers")
         return {name: getattr(self, name) for name in plain} | {
             "vocab_size": self.job.arch.vocab_size,
             "corpora": [asdict(corpus) for corpus in self.corpora],
@@ -130,7 +139,11 @@ def _refuse_another_model(config: Config) -> None:
 def _checkpoint_bytes(job: Job) -> int:
     optimizer = OPTIMIZERS[job.config.optim.kind]
     elements = sum(param.size * (1 + len(optimizer.state_names(param))) for param in job.spec.parameters.values())
-    return elements * (8 if job.config.train.precision == "fp64" else 4)
+    return elements * _master_bytes(job)
+
+
+def _master_bytes(job: Job) -> int:
+    return 8 if job.config.train.precision == "fp64" else 4
 
 
 def _probe_size(job: Job) -> int:

@@ -64,7 +64,10 @@ def _memory(plan: Plan) -> list[str]:
         verdict = "DOES NOT FIT"
     else:
         verdict = f"TIGHT, over {USABLE:.0%}"
-    return format_table([*kinds, ("total", f"{format_bytes(total)} of {format_bytes(capacity)}: {verdict}")])
+    rows = [*kinds, ("total", f"{format_bytes(total)} of {format_bytes(capacity)}: {verdict}")]
+    if plan.snapshot_bytes:
+        rows.append(("snapshots", f"{format_bytes(plan.snapshot_bytes)} more in its host's memory, if there is room"))
+    return format_table(rows)
 
 
 def _layouts(plan: Plan) -> list[str]:

@@ -33,6 +33,7 @@ class CheckpointCommitter:
         self.store = store
         self.recorder = recorder
         self.last_error = ""
+        self.saves_often = False  # because of failures
         self._has_evaluated = False
         self.diverged = False  # whether the last save held a value that is not finite
         # A file for each rank takes long to delete, and the thread that commits is the one that watches for faults.
@@ -104,6 +105,8 @@ class CheckpointCommitter:
     def _prune(self, step: int) -> None:
         guard = self.job.config.train.guard
         rollback_step = step - guard.rollback_steps if guard.spike == "rollback" else None
+        if self.saves_often:  # the newest few may then all lie within what a rollback leaves out
+            rollback_step = step - guard.rollback_steps - guard.max_skips
         with self._warning_if_undeleted():
             for folder in self.store.prune(self.job.config.run, rollback_step, partial(scored_on, self.job)):
                 self._deletions.append(self._deleter.submit(self._delete, folder, time.monotonic()))

@@ -137,6 +137,7 @@ class Run:
         failure_rate = None
         if self.job.config.run.saves_periodically:
             failure_rate = self._setbacks.rate(one_more=self._is_setback(origin))
+        self.commits.saves_often = failure_rate is not None
         return Start(
             self.commits.token,
             origin.progress,

@@ -140,3 +140,10 @@ def test_the_automatic_micro_batch_is_the_largest_that_fits():
 def test_the_automatic_micro_batch_is_capped_and_fills_a_pipeline(setting, size):
     job = sketch(small("gpt", "train.global_batch=128", f"layout.{setting}")).job
     assert choose_micro_batch(job, Mesh(), choose_kernels(job, Mesh().device)) == size
+
+
+@pytest.mark.parametrize(("workers", "checkpoints"), [(1, 2), (4, 1)])
+def test_a_worker_holds_two_generations_of_its_own_part_and_of_its_partners(workers, checkpoints):
+    plan = raymega.plan(small("gpt", f"cluster.workers={workers}"))
+    assert plan.snapshot_bytes == pytest.approx(checkpoints * plan.checkpoint_bytes, rel=0.03)  # with padding
+    assert raymega.plan(small("gpt", "cluster.snapshot_share=0")).snapshot_bytes == 0

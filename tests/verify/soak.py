@@ -1,9 +1,10 @@
 """Seeded faults at random moments. The suite runs a few, and benchmarks/soak.py many."""
 
+import os
 import random
 import sys
 import time
-from collections import Counter, deque
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial, wraps
@@ -41,7 +42,7 @@ def strike(run, rng, action, during_save):
 class Ambushed(Gpt):
     """GPT with steps of `seconds` or more. If `folder` has a file `MOMENT-RANK`, that rank stands still at that moment.
 
-    It first renames the file to `reached`, so that a fault can be made to fall just then.
+    It first renames the file to `reached-PID`, so that a fault can be made to fall just then.
     """
 
     folder: str = field(compare=False)
@@ -56,7 +57,7 @@ class Ambushed(Gpt):
 
     def _is_reached(self, moment, rank):
         with suppress(FileNotFoundError):
-            Path(self.folder, f"{moment}-{rank}").rename(Path(self.folder, "reached"))
+            Path(self.folder, f"{moment}-{rank}").rename(Path(self.folder, f"reached-{os.getpid()}"))
             return True
         return False
 
@@ -75,7 +76,7 @@ class Ambushed(Gpt):
 
         @wraps(take)
         def broken_take(snapshots, *args, **kwargs):
-            if snapshots._sources and self._is_reached("copy", snapshots._world.rank):
+            if self._is_reached("copy", snapshots._world.rank):
                 half = snapshots._sources[: len(snapshots._sources) // 2]
                 snapshots._sources = chain(half, iter(lambda: time.sleep(10**6), 0))
             return take(snapshots, *args, **kwargs)
@@ -100,38 +101,48 @@ def ambush(run, moment, rank):
     """Return once that rank, or its worker, is in the middle of an update, a copy or a transfer."""
     folder = Path(run.job.task.folder)
     (folder / f"{moment}-{rank}").touch()
-    run.wait_until((folder / "reached").exists)
-    (folder / "reached").unlink()
+
+    def mark():  # the ranks may have been regrouped meanwhile, and the driver may not have said so yet
+        return folder / f"reached-{run.ranks[rank]['worker_pid' if moment == 'transfer' else 'pid']}"
+
+    run.wait_until(lambda: mark().exists())
+    mark().unlink()
 
 
 def soak(run, cluster, seed, count, node_size=1, weights=(16, 2, 1)):
     """Strike a run of `Ambushed` with faults of ranks, workers and nodes. Return how many fell of each kind.
 
-    A lost node is replaced, and the faults go on while it joins. A worker or a node is taken only while a second node
+    A lost node is replaced, and ranks are struck while it joins. A worker or a node is taken only while a second node
     has ranks, since otherwise both holders of a copy would go at once.
     """
+
+    def has_two_nodes():
+        return len({rank["node"] for rank in run.ranks}) > 1
+
     rng, tally = random.Random(seed), Counter()
-    saves = run.job.config.run.checkpoint_every > 0
-    due = deque()
-    for _ in range(count):
-        due.extend(kind for kind in rng.choices(["rank", "worker", "node"], weights) if kind != "rank")
-        has_two_nodes = len({rank["node"] for rank in run.ranks}) > 1
-        kind = due.popleft() if due and has_two_nodes else "rank"
+    due = rng.choices(["rank", "worker", "node"], weights, k=count)
+    while due:
+        if "rank" not in due:
+            run.wait_until(lambda: has_two_nodes() and run.steps[-1]["step"] > run.seen("start")[-1]["step"] + 1)
+        kind = due[0] if has_two_nodes() else "rank"
         rank = rng.randrange(len(run.ranks))
-        moments = ["any", "update", "copy"] + ["transfer"] * has_two_nodes + ["save"] * (saves and rng.random() < 0.3)
-        moment = rng.choice(moments)
-        if moment == "any":
+        moments = ["any step", "update", "copy"] + ["transfer"] * has_two_nodes()
+        moment = "save" if run.job.config.run.checkpoint_every and rng.random() < 0.08 else rng.choice(moments)
+        if moment == "any step":
             time.sleep(rng.uniform(0, 0.6))
         elif moment == "save":
             run.wait_until(partial(is_saving, run))
         else:
             ambush(run, moment, rank)
+        faults = len(run.seen("fault"))
         if kind == "node":
             node = run.ranks[rank]["node"]
             run.through(lambda node=node: (cluster.kill_node(node), cluster.add_node(node_size)))
         else:
             run.through(partial(run.kill_rank if kind == "rank" else run.kill_worker, rank))
-        tally.update([kind, f"during {moment}"])
+        if kind != "rank" or len(run.seen("fault")) > faults:  # a rank may have just ended, for the run to grow
+            due.remove(kind)
+            tally.update([kind, f"during {moment}"])
     return tally
 
 
