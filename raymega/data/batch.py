@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from raymega.data.sample import Dataset, Ints, Sample
-from raymega.integers import ceil_div, split_evenly
+from raymega.integers import ceil_div, round_up, split_evenly
 
 
 @dataclass(frozen=True)
@@ -49,19 +49,22 @@ class BatchSplitter:
     micro_batch: int
     shares: tuple[int, ...] | None = None  # of the replicas, in proportion; None for equal ones
     equal_counts: bool = True  # every replica gets equally many micro-batches, so some may be empty
+    count_multiple: int = 1  # of that number
 
     def cut(self, batch: range) -> list[range]:
         """Return this replica's micro-batches."""
         parts = self._parts(batch)
         own = parts[self.replica]
-        largest = max(map(len, parts)) if self.equal_counts else max(1, len(own))
-        return split_evenly(own, ceil_div(largest, self.micro_batch))
+        return split_evenly(own, self._count(max(map(len, parts)) if self.equal_counts else max(1, len(own))))
 
     def samples_run(self, batch: range) -> list[int]:
         """Return how many samples each replica runs, with the fillers of its empty micro-batches."""
         sizes = [len(part) for part in self._parts(batch)]
-        fewest = ceil_div(max(sizes), self.micro_batch) if self.equal_counts else 1
+        fewest = self._count(max(sizes)) if self.equal_counts else 1
         return [max(size, fewest) for size in sizes]
+
+    def _count(self, samples: int) -> int:
+        return round_up(ceil_div(samples, self.micro_batch), self.count_multiple)
 
     def _parts(self, batch: range) -> list[range]:
         if self.shares is None:

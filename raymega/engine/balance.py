@@ -5,22 +5,33 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 
+from raymega.config.schema import LayoutConfig
 from raymega.data.batch import BatchSplitter
-from raymega.integers import ceil_div
 
 STEPS = 10  # that new shares are judged on
-# They must have been faster by both of these in every one of those steps, so that noise moves nothing.
+# They must have been faster by both of these in most of those steps, so that noise moves nothing.
+_FASTER_STEPS = 8
 _GAIN = 0.05
 _GAIN_SECONDS = 0.01  # of forward
 
 
 class Balancer:
-    def __init__(self, even: BatchSplitter, global_batch: int, equal_counts: bool) -> None:
-        """With `equal_counts`, every replica must run as many micro-batches as the one with the largest share."""
+    def __init__(self, even: BatchSplitter, global_batch: int, layout: LayoutConfig) -> None:
         self.splitter = even
         self._even = even
         self._batch = range(global_batch)
-        self._equal_counts = equal_counts
+        first_cut = replace(even, replica=0).cut(self._batch)
+        self._unequal = replace(
+            even,
+            micro_batch=len(first_cut[0]),  # no micro-batch grows past what memory was sized for
+            # From ZeRO-2 on each micro-batch has collectives, and a pipeline's order of them depends on their number.
+            equal_counts=layout.zero >= 2 or layout.pipeline > 1,
+            # For most other numbers, an interleaved pipeline would keep the activations of every micro-batch.
+            count_multiple=layout.pipeline if layout.interleave > 1 else 1,
+        )
+        # Until a pipeline is full, each further micro-batch takes more memory too.
+        is_full = layout.pipeline == 1 or len(first_cut) >= 2 * layout.pipeline
+        self.has_choice = is_full and 1 < even.num_replicas < global_batch
         self._steps: list[Sequence[float]] = []
 
     def observe(self, sample_seconds: Sequence[float]) -> bool:
@@ -31,20 +42,15 @@ class Balancer:
         steps, self._steps = self._steps, []
         before = self.splitter
         usual = [statistics.median(each) for each in zip(*steps, strict=True)]
-        proposed = self._with_shares(apportion(len(self._batch), usual))
+        proposed = replace(self._unequal, shares=tuple(apportion(len(self._batch), usual)))
         pairs = zip(self._seconds(before, steps), self._seconds(proposed, steps), strict=True)
         if self._seconds(self._even, [usual]) <= self._seconds(proposed, [usual]):
             self.splitter = self._even
-        elif all(now - then > max(_GAIN * now, _GAIN_SECONDS) for now, then in pairs):
+        elif sum(now - then > max(_GAIN * now, _GAIN_SECONDS) for now, then in pairs) >= _FASTER_STEPS:
             self.splitter = proposed
         elif self._seconds(self._even, [usual]) <= self._seconds(before, [usual]):
             self.splitter = self._even
         return self.splitter != before
-
-    def _with_shares(self, shares: list[int]) -> BatchSplitter:
-        # No micro-batch grows past what memory and a pipeline's buffers were sized for.
-        micro_batch = min(self._even.micro_batch, ceil_div(len(self._batch), len(shares)))
-        return replace(self._even, micro_batch=micro_batch, shares=tuple(shares), equal_counts=self._equal_counts)
 
     def _seconds(self, splitter: BatchSplitter, steps: Sequence[Sequence[float]]) -> list[float]:
         """Return how long the slowest replica's forward would have taken in each step."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import threading
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -52,6 +53,7 @@ class Loop:
         self.world = mesh.world
         self.link = link
         self.build = build
+        self._build_lock = threading.Lock()  # a user's dataset need not be safe for two threads
         self.holder = holder
         config = job.config
         self.verified = verify_kernels(job, mesh, self._heartbeat)
@@ -65,6 +67,9 @@ class Loop:
         self.progress = replace(start.progress, loss_scale=scale if config.train.precision == "fp16" else None)
         self._started_at = time.monotonic()
         self._saved_at = self._started_at - start.unsaved_seconds
+        # Whether the last save is of a step that the config names. No snapshot passes that step until it is written,
+        # so that the run comes back to make it if a fault cuts it short.
+        self._save_is_owed = start.save_first
         self._deadline = self._started_at + start.seconds_left
         self.work_seconds: float | None = None  # of the last step, apart from its wait for data
         self._phases: dict[str, float] = {}
@@ -119,12 +124,14 @@ class Loop:
         step, replay = self.progress.step, self.start.replay
         if signals.snapshots_failed:
             self.snapshots.stop(self.snapshots.failure)
-        saving = signals.save_due or _is_due(step, self.job.config.run.checkpoint_every)
+        is_owed = _is_due(step, self.job.config.run.checkpoint_every)
+        saving = is_owed or signals.save_due
         if ended is None:
             if not signals.snapshot_blocked:
-                self.snapshots.take(self.progress, saving)
+                self.snapshots.take(self.progress, saving=is_owed)
             if saving:
                 self._save(last=False)
+                self._save_is_owed = is_owed
             return
         # Only a checkpoint tells the next ranks that a replay is over.
         only_grows = ended.reason == "paused" and not signals.pause and not (replay and step == replay.until)
@@ -174,8 +181,7 @@ class Loop:
             hand_over=pause == "hand over",
             save_due=self._is_time_to_save(),
             out_of_time=time.monotonic() > self._deadline,
-            # If a fault cuts a save short, the run must come back to that step to make it.
-            snapshot_blocked=self.snapshots.blocked or self.saver.is_writing,
+            snapshot_blocked=self.snapshots.blocked or (self._save_is_owed and self.saver.is_writing),
             snapshots_failed=self.snapshots.failure is not None,
             timings=self.pace.own_timings(),
         )
@@ -225,7 +231,9 @@ class Loop:
             if first:
                 self._heartbeat()
             micro_batches = (first, first + per_request)
-            batches += self.build(BatchRequest(split, start.progress, splitter, samples, start.replay, micro_batches))
+            request = BatchRequest(split, start.progress, splitter, samples, start.replay, micro_batches)
+            with self._build_lock:
+                batches += self.build(request)
         return batches
 
     def _evaluate(self) -> None:

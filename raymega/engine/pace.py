@@ -19,12 +19,9 @@ class Pace:
         self._report = report
         self._global_batch = config.train.global_batch
         self._stragglers = StragglerDetector(mesh.world.size, mesh.stage_group.size)
-        # From ZeRO-2 on each micro-batch has collectives, and a pipeline's order of them depends on their number.
-        equal_counts = config.layout.zero >= 2 or mesh.pp_group.size > 1
-        self._balancer = Balancer(engine.splitter, self._global_batch, equal_counts)
+        self._balancer = Balancer(engine.splitter, self._global_batch, config.layout)
         masks_follow_the_cut = engine.kernels.attention == "padded" and engine.job.arch.attention_dropout > 0
-        has_choice = 1 < mesh.dp_group.size < self._global_batch
-        self._balances = config.cluster.balance and has_choice and not masks_follow_the_cut
+        self._balances = config.cluster.balance and self._balancer.has_choice and not masks_follow_the_cut
         self._steps_timed = 0
         self._data_seconds = 0.0
         self._sample_seconds = 0.0

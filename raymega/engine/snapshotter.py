@@ -5,12 +5,12 @@ import statistics
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.cuda._pin_memory_utils import pin_memory
+from torch.cuda._pin_memory_utils import pin_memory, unpin_memory
 
 from raymega.checkpoint.boxes import slice_extents
 from raymega.checkpoint.tensors import fill_slices, lay_out, owned_slices
@@ -69,6 +69,7 @@ class Snapshotter:
         self._copied: torch.cuda.Event | None = None
         self._filling: Future[None] | None = None
         self._targets: list[Future[list[Tensor]]] = []  # in each buffer
+        self._pinned: list[Tensor] = []
         self._shortage: str | None = None
         if holder is None or not holder.plan.share:
             return
@@ -94,7 +95,7 @@ class Snapshotter:
     @property
     def blocked(self) -> bool:
         """Whether this rank cannot take a snapshot now, or cannot yet afford one."""
-        if self._holder is None or self._is_in_flight() or not self._targets[self._number % GENERATIONS].done():
+        if self._holder is None or self._collect() or not self._targets[self._number % GENERATIONS].done():
             return True
         cost = statistics.median_low(self._costs) if self._costs else 0.0
         return time.monotonic() - self._taken_at < max(_SHORTEST_SECONDS, cost / self._holder.plan.share)
@@ -141,15 +142,20 @@ class Snapshotter:
         """Take a snapshot for the next ranks, and return whether it is whole. Collective over the world."""
         if self._holder is None:
             return False
-        self._is_in_flight(wait=True)
+        self._collect(block=True)
         self._world.all_gather_object(None)  # every rank's last copy is complete
         taken = self.take(progress, saving=False)
-        self._is_in_flight(wait=True)
+        self._collect(block=True)
         return all(self._world.all_gather_object(taken))
 
     def stop(self, reason: str | None) -> None:
         """Take no more, and give the memory back. Every rank calls this, and those that know why say so."""
         if self._holder is not None:
+            wait(self._targets)
+            self._collect(block=True)
+            for buffer in self._pinned:  # or CUDA would take whatever is mapped there next for these pages
+                unpin_memory(buffer.data_ptr())
+            self._pinned = []
             self._holder.send(DropCopies())
             self._holder.buffers.clear()
             self._holder = None
@@ -157,11 +163,12 @@ class Snapshotter:
             if reason:
                 self._link.send(SnapshotsOff(reason))
 
-    def _is_in_flight(self, wait: bool = False) -> bool:
+    def _collect(self, block: bool = False) -> bool:
+        """Take the worker's word that the last copy is done. Return whether that is still to come."""
         assert self._holder is not None
-        if self._filling is not None and (wait or self._filling.done()):
+        if self._filling is not None and (block or self._filling.done()):
             self._filling.result()  # raises a GPU's error
-        if self._in_flight and (wait or not self._holder.done.empty()):
+        if self._in_flight and (block or not self._holder.done.empty()):
             done = self._holder.done.get()
             self._in_flight = False
             # On a CPU the workers' threads compete with training, and the partner's work is about as much again.
@@ -195,6 +202,7 @@ class Snapshotter:
         if self._stream is not None:
             with torch.cuda.device(self._stream.device):  # a new thread would start a context on the first GPU
                 pin_memory(whole.data_ptr(), whole.nbytes)
+            self._pinned.append(whole)
         return [
             whole[start:stop].view(source.dtype).view(source.shape)
             for (start, stop, _), source in zip(slice_extents(self._index), self._sources, strict=True)

@@ -8,18 +8,21 @@ from dataclasses import dataclass, field
 import pytest
 import torch.distributed as dist
 
+from raymega.config.schema import LayoutConfig
 from raymega.data.batch import BatchSplitter
 from raymega.engine.balance import STEPS, Balancer, apportion
+from raymega.parallel.pipeline import choose_schedule
 from raymega.tasks.task import Gpt
 from tests.ranks import train_on_ranks
 from tests.tiny import column, events, tiny_config
 
-SETTINGS = {"train__steps": 16, "train__global_batch": 12, "run__eval_every": 14}
+SETTINGS = {"train__steps": 16, "train__global_batch": 32, "run__eval_every": 14, "model__num_layers": 4}
+INTERLEAVED = {"layout__pipeline": 2, "layout__interleave": 2, "layout__micro_batch": 4, "layout__zero": 3}
 
 
 @dataclass(frozen=True)
 class OneSlowRank(Gpt):
-    """Each sample takes that rank 15 ms more in each block."""
+    """Each sample takes that rank 4 ms more in each block."""
 
     rank: int = field(compare=False)
 
@@ -29,7 +32,7 @@ class OneSlowRank(Gpt):
         forward = Block.forward
 
         def slowly(block, x, *args, **kwargs):
-            time.sleep(0.015 * len(x) / 24)
+            time.sleep(0.004 * len(x) / 24)
             return forward(block, x, *args, **kwargs)
 
         if dist.get_rank() == self.rank:
@@ -50,7 +53,8 @@ def baseline(corpus, tmp_path_factory):
         (2, 1, {"layout__zero": 1, "layout__micro_batch": 1}),
         (2, 0, {"layout__zero": 3, "layout__micro_batch": 4, "layout__recompute": "full"}),
         pytest.param(4, 3, {"layout__zero": 0, "layout__tensor": 2, "layout__micro_batch": 2}, marks=pytest.mark.slow),
-        pytest.param(4, 1, {"layout__pipeline": 2, "layout__micro_batch": 8}, marks=pytest.mark.slow),
+        pytest.param(4, 1, {"layout__pipeline": 2, "layout__micro_batch": 4}, marks=pytest.mark.slow),
+        pytest.param(4, 2, INTERLEAVED, marks=pytest.mark.slow),
         pytest.param(4, 1, {"layout__zero": 2, "layout__shard_size": 2}, marks=pytest.mark.slow),
     ],
 )
@@ -59,7 +63,7 @@ def test_a_slow_replica_gets_less_and_the_losses_stay(corpus, baseline, tmp_path
     train_on_ranks(size, config, task=OneSlowRank(slow))
     (event,) = events(tmp_path, "shares")
     shares = event["shares"]
-    assert shares[slow // config.layout.tensor % len(shares)] == min(shares) < 12 / len(shares)
+    assert shares[slow // config.layout.tensor % len(shares)] == min(shares) < 32 / len(shares)
     for key in ("loss", "grad_norm", "valid_loss", "tokens"):
         assert column(tmp_path, key) == pytest.approx(column(baseline, key), abs=1e-9, rel=0)
 
@@ -98,7 +102,7 @@ def test_no_other_shares_finish_sooner():
 def test_noise_and_a_short_stall_move_nothing_and_a_recovery_moves_back():
     rng = random.Random(0)
     even = BatchSplitter(0, 16, 8)
-    balancer = Balancer(even, 1024, equal_counts=False)
+    balancer = Balancer(even, 1024, LayoutConfig())
 
     def observe(steps, slowness):
         timings = (
@@ -106,8 +110,17 @@ def test_noise_and_a_short_stall_move_nothing_and_a_recovery_moves_back():
         )
         return sum(map(balancer.observe, timings))
 
-    assert observe(30 * STEPS, 1) + observe(STEPS - 1, 2) + observe(1, 1) == 0
+    assert observe(30 * STEPS, 1) + observe(STEPS - 3, 2) + observe(3, 1) == 0
     assert observe(10 * STEPS, 2) == 1
     assert balancer.splitter.shares[3] == pytest.approx(1024 / 31, abs=2)
     assert observe(10 * STEPS, 1) == 1
     assert balancer.splitter == even
+
+
+@pytest.mark.parametrize("slowness", [1.2, 1.3, 1.5, 2])
+def test_a_pipeline_keeps_its_schedule_and_one_that_is_not_full_its_shares(slowness):
+    layout = LayoutConfig(pipeline=4, interleave=2)
+    balancer = Balancer(BatchSplitter(0, 2, 4), 128, layout)
+    assert [balancer.observe([1, slowness]) for _ in range(STEPS)][-1]
+    assert choose_schedule(len(balancer.splitter.cut(range(128))), 4, 2) is choose_schedule(16, 4, 2)
+    assert not Balancer(BatchSplitter(0, 2, 16), 128, layout).has_choice

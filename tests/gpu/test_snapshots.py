@@ -25,6 +25,6 @@ def test_a_snapshot_holds_its_own_step_although_the_next_follows_at_once(device,
         grad_norm = engine.forward_backward(batches).grad_norm
         rank.snapshots.before_update()
         engine.update(1e-3, 2, grad_norm)
-        rank.snapshots._is_in_flight(wait=True)
+        rank.snapshots._collect(block=True)
         restore(rank.newest([1]), engine.state())
     torch.testing.assert_close({name: each.data for name, each in engine.state().items()}, expected, rtol=0, atol=0)

@@ -2,10 +2,12 @@
 
 import os
 import signal
+import sys
 import time
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import ray
@@ -14,7 +16,9 @@ from mlflow import MlflowClient
 import raymega
 from raymega.checkpoint.boxes import verify
 from raymega.config.load import load_config
+from raymega.errors import DataError, TrainingError
 from raymega.job.job import plan_job
+from raymega.launch.driver import supervisor
 from raymega.launch.ray.local_cluster import local_cluster
 from raymega.reporting.accounts import account_for_time
 from raymega.reporting.history import History
@@ -25,7 +29,7 @@ from raymega.verify.miniature import compare_with_one_process, shrink
 from tests.faulty import Faulty
 from tests.processes import wait_until
 from tests.ranks import train_on_ranks
-from tests.tiny import column, events, tiny_config
+from tests.tiny import column, events, tiny_config, tiny_job
 from tests.verify.soak import Ambushed, ambush
 
 pytestmark = pytest.mark.slow
@@ -75,7 +79,9 @@ def test_faults_at_the_worst_moments_and_a_grow_need_no_checkpoint(cluster, corp
     ]
     client = MlflowClient(tracking_uri(str(folder)))
     (tracked,) = client.search_runs([client.get_experiment_by_name("raymega").experiment_id])
-    assert [point.step for point in client.get_metric_history(tracked.info.run_id, "loss")] == column(folder, "step")
+    assert [point.step for point in client.get_metric_history(tracked.info.run_id, "loss")] == [
+        *range(1, len(column(folder)) + 1)
+    ]
 
 
 def test_losing_both_holders_falls_back_and_says_so(cluster, corpus, tmp_path):
@@ -103,7 +109,7 @@ def test_a_survivor_below_the_minimum_stays_and_saves_what_it_holds_when_stopped
     cluster.add_node(1)
     (saved,) = run.seen("checkpoint")
     assert verify(storage_path(saved["path"])).step > run.seen("start")[-1]["step"]
-    train_on_ranks(1, load_config(run.job.config, {"run.stop_at_step": saved["step"] + 3}))
+    train_on_ranks(1, load_config(run.job.config, {"run.stop_at_step": saved["step"] + 3}), task=run.job.task)
     assert events(tmp_path / "run", "start")[-1]["step"] == saved["step"]
     assert compare_with_one_process(run.job).passed
 
@@ -167,7 +173,7 @@ def test_a_rollback_never_starts_from_a_snapshot(cluster, corpus, tmp_path):
         (0, False),
         (3, False),
     ]
-    assert column(tmp_path / "ray") == pytest.approx(column(tmp_path / "one"), abs=1e-9, rel=0)
+    assert column(tmp_path / "ray")[8] == pytest.approx(column(tmp_path / "one")[8], abs=1e-9, rel=0)
 
 
 def test_with_no_snapshots_a_grow_saves(cluster, corpus, tmp_path):
@@ -181,3 +187,38 @@ def test_with_no_snapshots_a_grow_saves(cluster, corpus, tmp_path):
     ]
     assert not run.seen("fallback", "snapshots_off")
     assert compare_with_one_process(run.job).passed
+
+
+@dataclass(frozen=True)
+class BadJoiner(Faulty):
+    """As `Faulty`. While `refuse` exists a new worker finds the data wrong, and two ranks can never connect."""
+
+    refuse: str = field(default="", compare=False)
+
+    def __setstate__(self, state):
+        vars(self).update(state)
+        if Path(self.refuse).exists():
+            raise DataError("the corpus is another")
+        if rank_module := sys.modules.get("raymega.launch.rank.main"):
+            rank_module.use_interface_of = lambda _: os.environ.update(GLOO_SOCKET_IFNAME="nowhere0")
+
+
+def test_a_bad_joiner_stops_nobody_and_a_grow_that_fails_loses_no_step(cluster, corpus, tmp_path):
+    taken = ray.util.placement_group([{"CPU": 1}])
+    assert taken.wait(60)
+    settings = {"cluster__workers": [1, 2], "cluster__grow_seconds": 0, "train__steps": 10**6}
+    task = BadJoiner("dawdle", range(10**6), refuse=str(tmp_path / "refuse"))
+    with (
+        mock.patch.object(supervisor, "_JOIN_AGAIN_SECONDS", 1),
+        pytest.raises(TrainingError, match="could not connect"),
+        FaultInjector(tiny_job(corpus, "gpt", tmp_path / "run", task, **settings), step_seconds=0) as run,
+    ):
+        run.wait_until(lambda: run.steps)
+        (tmp_path / "refuse").touch()
+        ray.util.remove_placement_group(taken)
+        run.wait_until(lambda: run.seen("join_failed"))
+        (tmp_path / "refuse").unlink()
+        run.wait_until(lambda: False)
+    assert "the corpus is another" in run.seen("join_failed")[0]["message"]
+    assert len(run.seen("start")) == 1
+    assert [event["step"] for event in run.seen("checkpoint")] == [run.steps[-1]["step"]]

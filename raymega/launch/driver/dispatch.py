@@ -41,6 +41,8 @@ def dispatch(
         # About the worker.
         case protocol.WorkerReady():
             workers.on_ready(worker, message)
+        case protocol.JobRejected() if workers.training:  # the others' nodes do not share the mistake
+            workers.mark_lost(worker, str(message.error))
         case protocol.JobRejected():
             raise message.error
         case protocol.PreemptionNotice():

@@ -12,6 +12,7 @@ from raymega.snapshots.copies import HeldCopy, choose_partners
 from raymega.snapshots.link import SnapshotPlan
 
 _ANSWER_SECONDS = 1.5
+_LOST_SECONDS = 60.0
 
 
 def find_snapshot(run: Run, workers: WorkerGroup) -> Snapshot | None:
@@ -22,10 +23,14 @@ def find_snapshot(run: Run, workers: WorkerGroup) -> Snapshot | None:
     catalog.held.clear()
     workers.asked = set(workers.holders())
     workers.send(dict.fromkeys(workers.asked, protocol.ListCopies()))
-    deadline = workers.clock.now() + _ANSWER_SECONDS
+    began = workers.clock.now()
     # A worker that is late, or that has yet to report its rank's exit, is waited for only if nothing else will do.
-    while (workers.asked | workers.busy) - workers.lost.keys():
-        is_late = workers.clock.now() > deadline or not workers.asked - workers.lost.keys()
+    while awaited := (workers.asked | workers.busy) - workers.lost.keys():
+        waited = workers.clock.now() - began
+        if waited > _LOST_SECONDS:
+            for worker in awaited:
+                workers.mark_lost(worker, "its rank cannot be killed")
+        is_late = waited > _ANSWER_SECONDS or not workers.asked - workers.lost.keys()
         if is_late and catalog.newest_whole(workers.holders()):
             break
         silent = set(workers.busy)
@@ -66,11 +71,11 @@ def plan_snapshots(workers: WorkerGroup, members: Sequence[str], origin: Snapsho
     return plans
 
 
-def save_snapshot(run: Run, workers: WorkerGroup) -> None:
-    """Have the holders write the newest snapshot as a checkpoint, if there is none as new."""
+def save_snapshot(run: Run, workers: WorkerGroup) -> bool:
+    """Have the holders write the newest snapshot as a checkpoint. Return whether memory now holds nothing newer."""
     snapshot = find_snapshot(run, workers)
     if snapshot is None or snapshot.taken.progress.step == run.commits.saved_step:
-        return
+        return True
     progress = snapshot.taken.progress
     worker_at = {endpoint: worker for worker, endpoint in workers.holders().items()}
     copies: dict[str, list[HeldCopy]] = defaultdict(list)
@@ -89,3 +94,4 @@ def save_snapshot(run: Run, workers: WorkerGroup) -> None:
     if workers.asked:
         message = f"The checkpoint of step {progress.step} was not saved: a worker that holds a part did not answer."
         run.recorder.warn("save_failed", message, step=progress.step)
+    return run.commits.saved_step == progress.step

@@ -3,9 +3,10 @@
 import tempfile
 import time
 from collections import Counter
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from typing import Literal
 
+from raymega.errors import Diverged, Interrupted, LostFolder, RaymegaError, StorageDown
 from raymega.job.messages import Ended, Pause
 from raymega.launch.driver.capacity import Capacity
 from raymega.launch.driver.dispatch import receive
@@ -22,6 +23,9 @@ from raymega.run.run import Run
 _CLUSTER_POLL_SECONDS = 0.5
 _FIRST_REMINDER_SECONDS = 2.0
 _REMINDER_SECONDS = 300.0
+_SAVE_AGAIN_SECONDS = 60.0
+_JOIN_AGAIN_SECONDS = 30.0  # after workers failed to start, and more each time
+_WORTH_SAVING_SECONDS = 60.0  # a run that fails sooner leaves its folder free for another recipe
 _SETTLED_STEPS = 3  # after which new ranks have replaced the snapshot that idle workers may hold a part of
 
 
@@ -46,10 +50,24 @@ class Supervisor:
         self._recovery = Recovery(run, self.capacity)
         self._pause_reason: Literal["stop", "drain", "grow"] | None = None
         self._room_since: float | None = None
+        self._has_grown = False
         self._polled_at = 0.0
         self._grow_backoff_seconds = 0.0
 
     def train(self) -> None:
+        """Train to the end, or raise. A failure first saves what is in memory, unless training diverged."""
+        try:
+            self._run_ranks()
+        except (Interrupted, Diverged, LostFolder, StorageDown):
+            raise
+        except RaymegaError:
+            is_worthwhile = self._has_grown or time.monotonic() - self.run.commits.saved_at > _WORTH_SAVING_SECONDS
+            if is_worthwhile and not self.workers.training:
+                with suppress(RaymegaError, OSError):
+                    save_snapshot(self.run, self.workers)
+            raise
+
+    def _run_ranks(self) -> None:
         """Run one group of ranks after another."""
         is_over = False
         while not is_over:
@@ -80,17 +98,19 @@ class Supervisor:
     def _wait_for_workers(self) -> None:
         """Return once there are enough. Those that there are stay meanwhile, for `cluster.hold_seconds`."""
         workers, config = self.workers, self.run.job.config
-        began = time.monotonic()
-        remind_at = began + _FIRST_REMINDER_SECONDS
+        remind_at = time.monotonic() + _FIRST_REMINDER_SECONDS
+        release_at = time.monotonic() + max(config.cluster.hold_seconds, _FIRST_REMINDER_SECONDS)
         self._raise_if_stopped()
         while not workers.select_workers():
             if workers.cohort is not None:
                 self._watch_cohort()
             elif plan := self._find_room():
                 self._start_cohort(plan)
-            elif workers.held and time.monotonic() - began > config.cluster.hold_seconds:
-                save_snapshot(self.run, workers)
-                workers.release_all()  # another job may be waiting for these, with the workers that this one lacks
+            elif workers.held and time.monotonic() > release_at:
+                release_at = time.monotonic() + _SAVE_AGAIN_SECONDS
+                if save_snapshot(self.run, workers):
+                    workers.catalog.keep_only(None)
+                    workers.release_all()  # another job may be waiting for these, with the workers that this one lacks
             elif time.monotonic() > remind_at:
                 self.run.recorder.warn("waiting", self._why_waiting(), step=self.run.step)
                 if config.run.saves_periodically:
@@ -126,9 +146,10 @@ class Supervisor:
 
     def _failed_to_start(self, fault: Fault) -> None:
         if fault.kind != "lost":  # a node on which workers cannot start still looks like room
-            self._grow_backoff_seconds = 2 * self._grow_backoff_seconds + 30
+            self._grow_backoff_seconds = 2 * self._grow_backoff_seconds + _JOIN_AGAIN_SECONDS
         if self.workers.training:
-            message = f"{fault.message}; training goes on with the others."
+            reason = fault.detail.strip().rpartition("\n")[2]
+            message = f"{fault.message} ({reason}); training goes on with the others."
             self.run.recorder.warn("join_failed", message, step=self.run.step, detail=fault.detail)
         else:
             self._recovery.handle_fault(fault, self.workers)
@@ -180,15 +201,16 @@ class Supervisor:
     def _consider_growing(self, ranks: RankGroup) -> None:
         """Start more workers once room for them has lasted, since nodes tend to arrive in bursts; then regroup."""
         workers, sizing, size = self.workers, self.capacity.sizing, len(ranks.members)
+        if self.run.step >= ranks.start.progress.step + _SETTLED_STEPS:
+            workers.release_idle(keep_usable=size < sizing.maximum)
         if size == sizing.maximum:
-            if self.run.step >= ranks.start.progress.step + _SETTLED_STEPS:
-                workers.release_idle()
             return
         room = sum(sizing.fit(self.capacity.slots(workers.held)).values())
         if room <= size or self.run.commits.last_error:  # with no snapshot and no save, growing throws steps away
             self._room_since = None
             return
         if (ready := len(workers.select_workers())) > size:
+            self._has_grown = True
             self._pause("grow", f"{ready} workers are ready; growing.")
             return
         if self._room_since is None:

@@ -115,12 +115,13 @@ class WorkerGroup:
     def release_all(self) -> None:
         self.release(self._rooms)
 
-    def release_idle(self) -> None:
-        """Only one that keeps a failing GPU from being handed out again stays."""
-        excluded = self.capacity.health.excluded()
-        self.release(
-            worker for worker in self._living() if worker not in self.busy and self.device_of(worker) not in excluded
-        )
+    def release_idle(self, keep_usable: bool) -> None:
+        """A worker that keeps a failing GPU from being handed out again always stays."""
+        idle = set(self._living()) - self.busy
+        if idle:
+            excluded = self.capacity.health.excluded()
+            kept = set(self._usable_workers() if keep_usable else ())
+            self.release(worker for worker in idle - kept if self.device_of(worker) not in excluded)
 
     # Choosing workers.
 

@@ -55,8 +55,9 @@ class Keeper:
                 self._holder.add(copy, sealed)
                 return partial(self._replicate, copy, sealed, time.thread_time() - began)
             case DropCopies():
-                self.buffers = []
                 self._holder.begin("", None)
+                for buffer in self.buffers:
+                    buffer.file.truncate(0)  # the rank's batch builder has inherited it, and would keep its pages
             case _:
                 assert_never(message)
         return None
