@@ -6,10 +6,12 @@ Each trains a GPT of 3.3M parameters in fp32, in steps of about a second, on two
 """
 
 import os
+import signal
 import statistics
-import subprocess
 import sys
 import tempfile
+import threading
+import time
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -100,24 +102,35 @@ def grow(scratch):
         print(f"{event['cause']}: {event['message']} The first step after it took {first['seconds']:.2f} s.")
 
 
+@contextmanager
+def at_half_speed(pid):
+    """Suspend a process for every other 10 ms."""
+    over = threading.Event()
+
+    def throttle():
+        while not over.is_set():
+            for number in (signal.SIGSTOP, signal.SIGCONT):
+                os.kill(pid, number)
+                time.sleep(0.01)
+
+    thread = threading.Thread(target=throttle)
+    thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()
+
+
 def unequal(scratch):
-    """Each rank gets a core, and one of them has to share its core with a busy loop."""
     with training(scratch) as run:
-        cores = sorted(os.sched_getaffinity(0))[:2]
-        for rank, core in zip(run.ranks, cores, strict=True):
-            for thread in os.listdir(f"/proc/{rank['pid']}/task"):
-                os.sched_setaffinity(int(thread), {core})
-        before = mean_seconds(run, 20)
-        busy = subprocess.Popen([sys.executable, "-c", "while True: pass"])
-        try:
-            os.sched_setaffinity(busy.pid, {cores[1]})
+        before = mean_seconds(run, 15)
+        with at_half_speed(run.ranks[1]["pid"]):
             equal = mean_seconds(run, 5)
             run.wait_until(lambda: run.seen("shares"))
             next_steps(run, 12)
             balanced = mean_seconds(run, 20)
             shares = run.seen("shares")[-1]["shares"]
-        finally:
-            busy.kill()
         run.wait_until(lambda: run.seen("shares")[-1]["shares"] is None)
         after = mean_seconds(run, 10)
     ideal = (before + after) / 2 / 0.75

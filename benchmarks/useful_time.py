@@ -137,6 +137,7 @@ def ray_train(scratch):
 def torchft_replica(scratch, rank, lighthouse):
     import torch.distributed as dist
     import torchft
+    from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
     log = PeerLog(scratch)
     log.started(rank)
@@ -160,10 +161,15 @@ def torchft_replica(scratch, rank, lighthouse):
         replica_id=f"replica-{rank}",
         hostname="127.0.0.1",
     )
-    parallel, managed = torchft.DistributedDataParallel(manager, model), torchft.Optimizer(manager, optimizer)
+    managed = torchft.Optimizer(manager, optimizer)
     while True:
         managed.zero_grad()
-        parallel(ids, labels=ids).loss.backward()
+        model(ids, labels=ids).loss.backward()
+        # Not through torchft's DistributedDataParallel, which in 0.2.0 fails an assertion when a peer dies.
+        grads = [param.grad for param in model.parameters()]
+        flat = parameters_to_vector(grads)
+        manager.allreduce(flat).wait()
+        vector_to_parameters(flat, grads)
         counts, before = manager.is_participating(), manager.current_step()
         managed.step()
         if counts and manager.current_step() > before:

@@ -16,6 +16,7 @@ from raymega.launch.protocol import RankToWorker, RequestBatches, TakingStep
 # Starting Ray Data takes several processes some seconds each. A rank that is short of data asks at once, if it has
 # more than that to gain. Any other waits until the run is under way, and does not ask if it is nearly over.
 _START_SECONDS = 10.0
+_RESTART_SECONDS = 120.0  # after a fault or a resize, since another may follow and readers end with their rank
 _NEARLY_OVER_SECONDS = 45.0
 _ASK_AGAIN_SECONDS = 30.0
 _TELL_SECONDS = 0.1
@@ -34,7 +35,9 @@ class StreamedFeed:
         batches: "Connection[Never, tuple[int, bytes]]",
         last_step: int,
         work_seconds: Callable[[], float | None],
+        restarted: bool = False,
     ) -> None:
+        self._under_way_seconds = _RESTART_SECONDS if restarted else _START_SECONDS
         self._send = send
         self._batches = batches
         self._last_step = last_step
@@ -60,7 +63,7 @@ class StreamedFeed:
                 build_began = time.perf_counter()
                 data = StepData(step, samples, splitter, load(splitter, samples))
                 self._build_timings.append(time.perf_counter() - build_began)
-                self._ask_if_worthwhile(data, under_way=time.monotonic() - began > _START_SECONDS)
+                self._ask_if_worthwhile(data, under_way=time.monotonic() - began > self._under_way_seconds)
             yield data
 
     def _take(self, step: int) -> StepData | None:

@@ -110,8 +110,8 @@ class WorkerLink:
         with self._send_lock:
             self._control.send(message)
 
-    def feed(self, last_step: int, work_seconds: Callable[[], float | None]) -> Feed:
-        return StreamedFeed(self._send_to_worker, self._batches, last_step, work_seconds)
+    def feed(self, last_step: int, work_seconds: Callable[[], float | None], restarted: bool) -> Feed:
+        return StreamedFeed(self._send_to_worker, self._batches, last_step, work_seconds, restarted)
 
     def holder(self, setup: protocol.RankSetup) -> HolderLink:
         return HolderLink(
@@ -162,7 +162,8 @@ def _train(job: Job, setup: protocol.RankSetup, link: WorkerLink, build: Build) 
     link.phase = lambda: "building"
     loop = Loop(job, setup.request.start, mesh, link, build, link.holder(setup))
     link.phase = lambda: loop.engine.stopwatch.phase
-    return loop.run(link.feed(job.last_step, lambda: loop.work_seconds))
+    restarted = setup.request.snapshots.origin is not None
+    return loop.run(link.feed(job.last_step, lambda: loop.work_seconds, restarted))
 
 
 def _join_process_group(setup: protocol.RankSetup, device: torch.device, timeout: timedelta, link: WorkerLink) -> None:
