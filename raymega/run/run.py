@@ -86,7 +86,9 @@ class Run:
         resumed = self._origin.folder is not None and not self._origin.branched
         self.info = describe_run(self.dir, job, f"{derive(repr(self.recipe)):016x}", resumed)
         self.recorder = RunRecorder(self.dir, owner.contested)
+        self.has_snapshots = False  # whether the last ranks took them, and none has been lost since
         self._setbacks = Setbacks(self.recorder)
+        self._is_set_back = False  # until the next ranks have loaded
         self.logs = RankLogs(self.dir)
         self.commits = CheckpointCommitter(job, self.store, self.recorder)
         self.tracking_uri = tracking_uri(str(self.dir)) if job.config.run.mlflow else None
@@ -134,9 +136,10 @@ class Run:
             self.expect_save()
             save_first = snapshot.saving and self.commits.saved_step < origin.progress.step
         self._origin = origin
+        self._is_set_back = self._is_set_back or self._is_setback(origin)
         failure_rate = None
         if self.job.config.run.saves_periodically:
-            failure_rate = self._setbacks.rate(one_more=self._is_setback(origin))
+            failure_rate = self._setbacks.rate(one_more=self._is_set_back)
         self.commits.saves_often = failure_rate is not None
         return Start(
             self.commits.token,
@@ -167,6 +170,7 @@ class Run:
 
     def fall_back(self, reason: str) -> None:
         """Say that the state in memory is lost."""
+        self.has_snapshots = False
         saved = self.commits.saved_step
         where = f"the checkpoint of step {saved}" if saved else "its start, since it has no checkpoint"
         message = f"The snapshot in memory is of no use: {reason}. The run goes back to {where}."
@@ -178,8 +182,11 @@ class Run:
             self.recorder.warn(kind, message, step=self.step)
 
     def _is_setback(self, origin: RunOrigin) -> bool:
-        """Whether a start discards steps because of a failure that no snapshot covered."""
-        if origin.in_memory or origin.branched or self.info.rewind_before is not None:
+        """Whether a start discards steps because of a failure that no snapshot covered.
+
+        A checkpoint that is merely newer than the last snapshot is none, or saving often would keep itself going.
+        """
+        if self.has_snapshots or origin.in_memory or origin.branched or self.info.rewind_before is not None:
             return False
         return any("loss" in record for record in self.recorder.history(after=origin.progress.step))
 
@@ -266,7 +273,7 @@ class Run:
         if not origin.in_memory:
             self.store.retire_after(step, self._damaged, self.commits.token)
         self._damaged.clear()
-        is_setback = self._is_setback(origin)
+        is_setback, self._is_set_back = self._is_set_back, False
         if is_setback:
             self._setbacks.add()
         lost = self._rewind(origin)

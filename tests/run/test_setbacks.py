@@ -55,6 +55,16 @@ def test_a_start_from_memory_is_no_setback_and_keeps_the_clock_of_the_saves(corp
         assert start_and_fail(run, 0).progress.step == 0  # and no checkpoint is missed, since it never had one
 
 
+def test_a_checkpoint_that_is_newer_than_the_snapshots_is_no_setback_but_their_loss_is(corpus, tmp_path):
+    with open_run(tiny_job(corpus, "gpt", tmp_path), quiet=True) as run:
+        train_to(run, 2)
+        run.has_snapshots = True
+        assert [start_and_fail(run, 1).failure_rate for _ in range(4)] == [None] * 4
+        run.fall_back("its holders are gone")
+        start_and_fail(run, 1)
+    assert [start["setback"] for start in events(tmp_path, "start")] == [False] * 5 + [True]
+
+
 def test_a_run_that_saves_only_at_its_end_stays_so(corpus, tmp_path):
     with open_run(tiny_job(corpus, "gpt", tmp_path, run__checkpoint_minutes=None), quiet=True) as run:
         assert [start_and_fail(run, 3).failure_rate for _ in range(4)] == [None] * 4

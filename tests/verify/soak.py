@@ -149,6 +149,7 @@ def soak(run, cluster, seed, count, node_size=1, weights=(16, 2, 1)):
 def assert_little_repeated(run):
     """Return the most steps, and the most seconds of work, that a fault made the run repeat."""
     assert not run.seen("fallback"), run.seen("fallback")
+    assert not any(start["setback"] for start in run.seen("start"))
     most_steps = most_seconds = 0
     for before, start in pairwise(run.seen("start")):
         seconds = start["lost_worker_seconds"] / before["workers"]

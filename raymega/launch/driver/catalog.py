@@ -26,6 +26,7 @@ class Catalog:
 
     def __init__(self, share: float) -> None:
         self.share = share  # 0 once snapshots have been turned off
+        self.whole_step = 0  # of the newest snapshot that is known to have been whole
         self.held: dict[str, dict[CopyId, int]] = {}  # by worker, with the checksum of each copy's table
         self._taken: dict[tuple[str, int], SnapshotTaken] = {}  # oldest first
         self._indexes: dict[str, dict[int, RankIndex]] = defaultdict(dict)  # by token and rank
@@ -43,12 +44,15 @@ class Catalog:
         if isinstance(message, SnapshotLayout):
             self._indexes[token][message.rank] = message.index
         else:
+            if before := self._taken.get((token, message.number - 1)):
+                self.whole_step = before.progress.step
             self._taken[token, message.number] = message
             self._taken.pop((token, message.number - GENERATIONS), None)
 
     def keep_only(self, snapshot: Snapshot | None) -> None:
         """Forget the others. The record is about to be cut back to this one, or to a checkpoint."""
         self._taken = {snapshot.key: snapshot.taken} if snapshot else {}
+        self.whole_step = snapshot.taken.progress.step if snapshot else 0
         for token in self._indexes.keys() - {token for token, _ in self._taken}:
             del self._indexes[token]
 

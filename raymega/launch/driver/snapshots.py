@@ -46,7 +46,7 @@ def choose_origin(run: Run, workers: WorkerGroup) -> Snapshot | None:
     """Return the snapshot that the next ranks start from. If the newest state is lost, say so."""
     catalog = workers.catalog
     snapshot = find_snapshot(run, workers)
-    was_newer = catalog.share > 0 and (catalog.newest_step or 0) > run.commits.saved_step
+    was_newer = catalog.share > 0 and catalog.whole_step > run.commits.saved_step
     if snapshot is None and was_newer and (ranks := catalog.missing_ranks(workers.holders())):
         others = f" and {len(ranks) - 1} more" if len(ranks) > 1 else ""
         run.fall_back(f"no worker is left that holds the part of rank {ranks[0]}{others}")
