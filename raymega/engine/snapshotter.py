@@ -63,7 +63,7 @@ class Snapshotter:
         self._link = link
         self._number = 0
         self._in_flight = False
-        self._taken_at = 0.0
+        self._asked_at = self._taken_at = time.monotonic() - _SHORTEST_SECONDS
         self._stall_seconds = 0.0  # of the latest
         self._costs: deque[float] = deque(maxlen=_TIMINGS)
         self._copied: torch.cuda.Event | None = None
@@ -95,10 +95,11 @@ class Snapshotter:
     @property
     def blocked(self) -> bool:
         """Whether this rank cannot take a snapshot now, or cannot yet afford one."""
+        self._asked_at = time.monotonic()
         if self._holder is None or self._collect() or not self._targets[self._number % GENERATIONS].done():
             return True
         cost = statistics.median_low(self._costs) if self._costs else 0.0
-        return time.monotonic() - self._taken_at < max(_SHORTEST_SECONDS, cost / self._holder.plan.share)
+        return self._asked_at - self._taken_at < max(_SHORTEST_SECONDS, cost / self._holder.plan.share)
 
     @property
     def failure(self) -> str | None:
@@ -112,7 +113,7 @@ class Snapshotter:
         """Copy the state, and return whether that could be done. `saving` says that this step is to be saved too."""
         if self._holder is None or self._targets[self._number % GENERATIONS].exception() is not None:
             return False
-        self._taken_at = time.monotonic()
+        self._taken_at = self._asked_at  # so that the update counts towards the interval
         began = time.thread_time()
         targets = self._targets[self._number % GENERATIONS].result()
         if self._world.rank == 0:

@@ -171,7 +171,7 @@ def test_costly_snapshots_are_taken_less_often(pair, monkeypatch):
     rank = OneRank(new_state(), Mesh(), pair, share=0.1)
     for step in range(3):
         rank.snapshots.hand_over(Progress(step))
-    clock.now += 9.9
+    clock.now += 9.5
     assert rank.snapshots.blocked
     clock.now += 2
     assert not rank.snapshots.blocked
