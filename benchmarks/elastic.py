@@ -131,11 +131,9 @@ def unequal(scratch):
             next_steps(run, 12)
             balanced = mean_seconds(run, 20)
             shares = run.seen("shares")[-1]["shares"]
-        run.wait_until(lambda: run.seen("shares")[-1]["shares"] is None)
-        after = mean_seconds(run, 10)
-    ideal = (before + after) / 2 / 0.75
+    ideal = before / 0.75
     print(
-        f"A step takes {before:.2f} s before and {after:.2f} s after. With one worker at half speed it takes "
+        f"A step takes {before:.2f} s. With one worker at half speed it takes "
         f"{equal:.2f} s in equal shares, {ideal / equal:.0%} of the ideal throughput, and {balanced:.2f} s in shares "
         f"of {shares}, {ideal / balanced:.0%}."
     )
